@@ -1,0 +1,1 @@
+"""The front ends: command line, terminal interface and HTTP server."""

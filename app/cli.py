@@ -1,0 +1,76 @@
+"""The `tplocal` command. Commands import what they need when they run, which keeps `--help` quick."""
+
+import os
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from tplocal.app.commands import bench, chat, serve
+from tplocal.app.options import Options, settings_from, with_options
+from tplocal.core.errors import InputError, StoppedError, TplocalError
+
+app = typer.Typer(
+    add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
+app.command("chat")(chat.chat)
+app.command("serve")(serve.serve)
+app.command("bench")(bench.bench)
+
+
+@app.callback(invoke_without_command=True)
+@with_options
+def root(
+    invocation: typer.Context,
+    options: Options,
+    model: Annotated[str | None, typer.Option(help="A hub id or a folder.")] = None,
+    start: Annotated[bool, typer.Option("--start", help="Launch at once and open the chat.")] = False,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Run a language model across the GPUs of this machine. Without a command, opens the terminal app."""
+    if version:
+        from importlib.metadata import version as installed_version
+
+        print(f"tplocal {installed_version('tplocal')}")
+        raise typer.Exit
+    if command := invocation.invoked_subcommand:
+        if options or model or start:
+            raise InputError(f"Options go after the command, as in: tplocal {command} MODEL --tp 2")
+        return
+    settings = settings_from(options, model)
+    if start and not settings.model:
+        raise InputError("--start needs a model.", "Add --model with a hub id or a folder.")
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise InputError("The terminal app needs a terminal.", "In a script, use tplocal serve or tplocal chat.")
+
+    from tplocal.app.tui.app import TplocalApp
+
+    application = TplocalApp(settings, start=start)
+    try:
+        application.run()
+    finally:
+        application.shut_down()
+    raise typer.Exit(application.return_code or 0)
+
+
+def _request_stop(number: int, frame: object) -> NoReturn:
+    raise StoppedError
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # respect nohup
+            signal.signal(number, _request_stop)
+    try:
+        app(prog_name="tplocal")
+    except StoppedError:
+        pass
+    except TplocalError as error:
+        from tplocal.app.console import print_failure
+
+        print_failure(error)
+        sys.exit(error.exit_status)
+    except BrokenPipeError:
+        # Python flushes stdout once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

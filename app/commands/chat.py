@@ -1,0 +1,40 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from tplocal.app.options import Model, Options, settings_from, with_options
+from tplocal.core.errors import InputError
+
+
+@with_options
+def chat(
+    model: Model,
+    options: Options,
+    prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="Answer this and exit.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy. The default is the model's own.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The longest answer.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+) -> None:
+    """Chat in plain text. With -p or piped input, prints the answer alone."""
+    from tplocal.app.console import console_session
+    from tplocal.app.plain_chat import PlainChat, piped_text
+    from tplocal.core.sampling import parse_sampling
+
+    settings = settings_from(options, model)
+    sampling = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+    parse_sampling(sampling, {})  # refuse a bad value before the model loads
+    question = None
+    if prompt is not None or not sys.stdin.isatty():
+        question = "\n\n".join(filter(None, [prompt, piped_text(wait=prompt is None)]))
+        if not question.strip():
+            raise InputError("The prompt is empty.", "Give it with -p TEXT, or pipe it in.")
+
+    with console_session(settings) as session:
+        session.wait_until_ready()
+        conversation = PlainChat(session, sampling, system)
+        if question is None:
+            conversation.converse()
+        else:
+            conversation.answer(question)

@@ -1,0 +1,1 @@
+"""The HTTP API: thin dialects over the session's requests."""

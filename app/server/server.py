@@ -1,0 +1,98 @@
+"""The API's socket and thread. It outlives any one launch, so a restart keeps its port."""
+
+import errno
+import ipaddress
+import socket
+import threading
+from typing import Self
+
+import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from tplocal.app.server import openai
+from tplocal.app.server.guard import Guard
+from tplocal.app.server.http import current_requests, http_error
+from tplocal.core.errors import InputError, TplocalError
+from tplocal.core.session import Session
+from tplocal.core.settings import Settings
+
+_DRAIN_SECONDS = 2
+
+
+class ApiServer:
+    def __init__(self, settings: Settings) -> None:
+        self.session: Session | None = None
+        self._socket, loopback = _listen(settings)
+        host, port = self._socket.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+        api = FastAPI(title="tplocal", docs_url=None, redoc_url=None, openapi_url=None)
+        api.state.server = self
+        api.include_router(openai.router)
+        api.add_api_route("/health", _health)
+        for kind in (TplocalError, HTTPException):
+            api.add_exception_handler(kind, _refuse)
+        guarded = Guard(api, settings.api_key, own_host=settings.host if loopback else None)
+        config = uvicorn.Config(
+            guarded,
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(
+            target=self._server.run, args=([self._socket],), name="tplocal-api", daemon=True
+        )
+        self._thread.start()
+
+    def close(self) -> None:
+        self._server.should_exit = True
+        self._thread.join(_DRAIN_SECONDS + 1)
+        self._socket.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+async def _health(request: Request) -> JSONResponse:
+    try:
+        current_requests(request)
+    except TplocalError as error:
+        return JSONResponse({"status": "unavailable", "reason": error.message}, 503)
+    return JSONResponse({"status": "ok"})
+
+
+async def _refuse(request: Request, error: Exception) -> JSONResponse:
+    return openai.error_response(http_error(error))
+
+
+def _listen(settings: Settings) -> tuple[socket.socket, bool]:
+    """The listening socket, and whether it is on loopback."""
+    host, port = settings.host, settings.port
+    try:
+        # IPv4 first: for `localhost`, most clients try 127.0.0.1.
+        family, _, _, _, address = min(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM))
+        loopback = ipaddress.ip_address(address[0]).is_loopback
+        if not (loopback or settings.api_key or settings.no_api_key):
+            raise InputError(
+                f"On {host}, anyone who can reach this machine could use the model.",
+                "Set a key with --api-key or TPLOCAL_API_KEY, or accept that with --no-api-key.",
+            )
+        listener = socket.create_server(address, family=family, backlog=1024)
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise InputError(
+                f"Port {port} is already in use.", "Choose another with --port.", code="port-in-use"
+            ) from None
+        raise InputError(f"The API cannot listen on {host}:{port}: {error}.", "Check --host and --port.") from None
+    # Accepted sockets inherit this. Without it, small stream chunks wait for acknowledgements.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener, loopback

@@ -1,0 +1,1 @@
+"""The terminal app. Outside text reaches a widget only as `Text` or with markup off."""

@@ -1,0 +1,43 @@
+"""Sentences that the console and the TUI share."""
+
+from tplocal.core.events import DownloadProgress
+from tplocal.core.generation import Generation
+from tplocal.core.hardware.machine import Gpu
+from tplocal.core.plan.layout import Layout
+from tplocal.core.plan.plan import Plan
+from tplocal.core.units import counted, format_bytes
+
+
+def device_name(gpu: Gpu | None) -> str:
+    return f"GPU {gpu.index} {gpu.short_name}" if gpu else "CPU"
+
+
+def devices(layout: Layout) -> str:
+    indices = list(dict.fromkeys(str(gpu.index) for gpu in layout.gpus))
+    return f"GPU{'s' if len(indices) > 1 else ''} {', '.join(indices)}" if indices else "the CPU"
+
+
+def launch_summary(plan: Plan) -> str:
+    layout = plan.layout
+    return (
+        f"{plan.checkpoint.name}: {counted(layout.tp, 'rank')} on {devices(layout)}, "
+        f"{plan.dtype}, context {layout.context:,}"
+    )
+
+
+def download_status(progress: DownloadProgress, received_bytes: int, seconds: float) -> str:
+    rate = f" at {format_bytes(received_bytes / seconds)}/s" if seconds >= 0.5 else ""
+    return f"Downloading {format_bytes(progress.done_bytes)} of {format_bytes(progress.total_bytes)}{rate}"
+
+
+def reply_figures(generation: Generation) -> str:
+    parts = [counted(len(generation.tokens), "token")]
+    if generation.tokens_per_second:
+        parts.append(f"{generation.tokens_per_second:.1f} tok/s")
+    if generation.first_token_seconds:
+        parts.append(f"first in {generation.first_token_seconds:.2f} s")
+    if generation.cached_tokens:
+        parts.append(f"{generation.cached_tokens:,} reused")
+    if generation.finish_reason != "stop":
+        parts.append("stopped" if generation.finish_reason == "cancelled" else "cut off at the limit")
+    return " · ".join(parts)

@@ -1,0 +1,1 @@
+"""Planning, launching and running a sharded model. Not a public API: import from `tplocal`."""

@@ -1,0 +1,1 @@
+"""Finding a model's files, in a folder or on the hub, and checking them before a launch."""

@@ -1,0 +1,69 @@
+"""Reading a checkpoint's small files, which may be missing, huge or not what their names say."""
+
+import json
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tplocal.core.errors import InputError
+from tplocal.core.units import MIB, format_bytes
+
+LFS_POINTER = b"version https://git-lfs"
+
+# Real configs reach about 1 MiB (long lists of tokens or layers), and indexes and tokenizers 35 MiB.
+MAX_CONFIG_BYTES = 16 * MIB
+MAX_TABLE_BYTES = 256 * MIB
+
+
+def damaged(path: Path, complaint: str) -> InputError:
+    real = path.resolve()
+    if real.parent.name == "blobs":
+        remedy = f"Delete {real} and run this again: it will be downloaded afresh."
+    else:
+        remedy = "Copy or download that file again."
+    return InputError(f"{path} {complaint}.", remedy, code="bad-checkpoint")
+
+
+def lfs_pointer(path: Path) -> InputError:
+    return InputError(
+        f"{path} is a git-lfs pointer, not the file itself.",
+        "In that folder, run: git lfs install && git lfs pull",
+        code="bad-checkpoint",
+    )
+
+
+def open_regular(path: Path) -> BinaryIO:
+    try:
+        # Opening a FIFO would wait for ever.
+        if not path.is_file():
+            raise damaged(path, "is not a regular file" if path.exists() else "is missing")
+        return path.open("rb")
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.", "Check its permissions.") from None
+
+
+def read_text(path: Path, limit_bytes: int) -> str:
+    with open_regular(path) as file:
+        if path.stat().st_size > limit_bytes:
+            raise damaged(path, f"is larger than the limit of {format_bytes(limit_bytes)}")
+        data = file.read()
+    if data.startswith(LFS_POINTER):
+        raise lfs_pointer(path)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        raise damaged(path, "is not UTF-8 text") from None
+
+
+def read_json(path: Path, limit_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
+    # The standard parser, because published configs contain NaN and Infinity.
+    try:
+        value = json.loads(read_text(path, limit_bytes))
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"is not valid JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise damaged(path, "does not hold a JSON object")
+    return value
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}

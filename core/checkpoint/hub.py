@@ -1,0 +1,91 @@
+"""Describe a model on the hub from its config and the headers of its weight files."""
+
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_url
+
+from tplocal.core.checkpoint.checkpoint import (
+    CONFIG,
+    TEXT_FILES,
+    WEIGHT_INDEX,
+    WEIGHTS,
+    Checkpoint,
+    RemoteFile,
+    indexed_files,
+    match_tensors,
+    unsupported_weights,
+)
+from tplocal.core.checkpoint.download import download
+from tplocal.core.checkpoint.files import MAX_TABLE_BYTES, read_json
+from tplocal.core.checkpoint.headers import StoredTensor, read_header, read_local_header
+from tplocal.core.checkpoint.hub_cache import remember_main, repository_folder
+from tplocal.core.checkpoint.hub_http import explained, read_range
+from tplocal.core.errors import InputError
+from tplocal.core.families.registry import describe
+from tplocal.core.units import format_bytes
+
+_METADATA_SECONDS = 20
+_PARALLEL_REQUESTS = 16
+
+
+def open_remote(repository: str) -> Checkpoint:
+    if constants.HF_HUB_OFFLINE:
+        raise InputError(
+            f"{repository} is not a folder and is not wholly in the cache, and HF_HUB_OFFLINE is set.",
+            "Check the name, or run: unset HF_HUB_OFFLINE",
+            code="offline",
+        )
+    with explained(repository), ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        info = HfApi().model_info(repository, timeout=_METADATA_SECONDS)
+        commit, filenames = _hash(info.sha), [file.rfilename for file in info.siblings or []]
+        locate = partial(_locate, repository, commit)
+        refusal = unsupported_weights(repository, filenames)
+        if CONFIG not in filenames:
+            raise refusal or InputError(f"{repository} has no {CONFIG}.", code="unsupported-model")
+
+        small = [locate(CONFIG)]
+        if sharded := WEIGHTS not in filenames and WEIGHT_INDEX in filenames:
+            small.append(locate(WEIGHT_INDEX))
+        download(repository, small, threading.Event())
+        config = read_json(small[0].path)
+        model = describe(config)
+        if not sharded and WEIGHTS not in filenames:
+            raise refusal or InputError(f"{repository} has no safetensors weights.", code="unsupported-model")
+
+        weights = list(pool.map(locate, indexed_files(small[1].path) if sharded else [WEIGHTS]))
+        texts = list(pool.map(locate, [name for name in TEXT_FILES if name in filenames]))
+        stored = {name: tensor for header in pool.map(_header, weights) for name, tensor in header.items()}
+        remember_main(repository, commit)
+    downloads = [file for file in texts + weights if not file.path.exists()]
+    tensors = match_tensors(repository, model, stored)
+    return Checkpoint(repository, small[0].path.parent, config, model, tensors, downloads)
+
+
+def _hash(value: str | None) -> str:
+    """These become file names."""
+    if not value or not re.fullmatch(r"[\w-]{1,128}", value):
+        raise InputError(f"The hub answered with {value!r} where a hash belongs.", "Check HF_ENDPOINT.")
+    return value
+
+
+def _locate(repository: str, commit: str, filename: str) -> RemoteFile:
+    url = hf_hub_url(repository, filename, revision=commit)
+    metadata = get_hf_file_metadata(url, timeout=_METADATA_SECONDS)
+    if metadata.size is None:
+        raise InputError(f"The hub did not give the size of {filename}.", "Check HF_ENDPOINT.")
+    if not filename.endswith(".safetensors") and metadata.size > MAX_TABLE_BYTES:
+        message = f"{filename} in {repository} is larger than the limit of {format_bytes(MAX_TABLE_BYTES)}."
+        raise InputError(message, code="bad-checkpoint")
+    folder = repository_folder(repository)
+    return RemoteFile(
+        url, metadata.size, folder / "snapshots" / commit / filename, folder / "blobs" / _hash(metadata.etag)
+    )
+
+
+def _header(file: RemoteFile) -> dict[str, StoredTensor]:
+    if file.path.exists():
+        return read_local_header(file.path)
+    return read_header(file.path, file.size, partial(read_range, file.url))

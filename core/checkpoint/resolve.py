@@ -1,0 +1,89 @@
+"""From what the user typed to a checked checkpoint. The network is the last resort."""
+
+import os
+import re
+from pathlib import Path
+
+from tplocal.core.checkpoint.checkpoint import (
+    CONFIG,
+    TOKENIZER_FILES,
+    WEIGHT_INDEX,
+    WEIGHTS,
+    Checkpoint,
+    indexed_files,
+    match_tensors,
+    unsupported_weights,
+)
+from tplocal.core.checkpoint.files import read_json
+from tplocal.core.checkpoint.headers import StoredTensor, read_local_header
+from tplocal.core.checkpoint.hub_cache import cached_snapshot
+from tplocal.core.errors import InputError
+from tplocal.core.families.registry import describe
+
+_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def resolve(name: str) -> Checkpoint:
+    """Downloads no weights."""
+    how = f"Give a folder that holds config.json, or a hub id such as {EXAMPLE_MODEL}."
+    if not name:
+        raise InputError("No model was given.", how, code="unknown-model")
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    try:
+        if path.is_dir():
+            return open_folder(name, path.absolute())
+        if path.exists():
+            raise unsupported_weights(name, [name]) or InputError(f"{name} is a file, not a model's folder.", how)
+        if not _HUB_ID.fullmatch(name) or ".." in name or "--" in name:
+            raise InputError(f"There is no folder named {name}.", how, code="unknown-model")
+        return _from_hub(name)
+    except OSError as error:
+        raise InputError(f"{error.filename or name} cannot be read: {error.strerror or error}.") from None
+
+
+def _from_hub(name: str) -> Checkpoint:
+    cached = cached_snapshot(name)
+    runnable = cached is not None and _has_all_weights(cached)
+    if cached and runnable and any((cached / filename).exists() for filename in TOKENIZER_FILES):
+        return open_folder(name, cached)
+
+    # Importing the hub's client takes longer than planning a local model.
+    from tplocal.core.checkpoint.hub import open_remote
+
+    try:
+        return open_remote(name)
+    except InputError:
+        if cached and runnable:
+            return open_folder(name, cached)
+        raise
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    if (folder / WEIGHT_INDEX).exists():
+        return [folder / filename for filename in indexed_files(folder / WEIGHT_INDEX)]
+    return sorted(folder.glob("*.safetensors"))
+
+
+def _has_all_weights(folder: Path) -> bool:
+    named = (folder / WEIGHTS).exists() or (folder / WEIGHT_INDEX).exists()
+    return named and all(path.exists() for path in [folder / CONFIG, *_weight_files(folder)])
+
+
+def open_folder(name: str, folder: Path) -> Checkpoint:
+    files = _weight_files(folder)
+    refusal = None if files else unsupported_weights(name, [path.name for path in folder.iterdir()])
+    if not (folder / CONFIG).exists():
+        raise refusal or InputError(
+            f"{folder} holds no {CONFIG}.", "Give the model's own folder.", code="unknown-model"
+        )
+    config = read_json(folder / CONFIG)
+    model = describe(config)
+    if refusal:
+        raise refusal
+    stored: dict[str, StoredTensor] = {}
+    for path in files:
+        stored |= read_local_header(path)
+    return Checkpoint(name, folder, config, model, match_tensors(name, model, stored) if files else None)

@@ -1,0 +1,75 @@
+"""Turn a step into tensors on the device, without ever waiting for the device."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from tplocal.core.kernels.interface import Batch
+from tplocal.core.messages import Piece
+from tplocal.core.plan.capacity import Capacity
+from tplocal.core.scheduling.pages import PADDING_PAGE
+from tplocal.core.units import round_up
+
+# Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
+_ALIGNED_INTS = 4
+
+
+class Uploader:
+    def __init__(self, device: torch.device, pinned_memory: bool) -> None:
+        self.device = device
+        self.pinned_memory = pinned_memory
+
+    def __call__(self, values: Sequence[object], dtype: torch.dtype = torch.int32) -> Tensor:
+        # torch keeps a pinned buffer alive until the copy that reads it has run.
+        return torch.tensor(values, dtype=dtype, pin_memory=self.pinned_memory).to(self.device, non_blocking=True)
+
+
+class BatchBuilder:
+    """Keeps the page table, which has a row for each slot and a last row for padding."""
+
+    def __init__(self, capacity: Capacity, upload: Uploader) -> None:
+        self._upload = upload
+        self.padding_slot = capacity.max_batch
+        shape = (capacity.max_batch + 1, capacity.pages_per_sequence)
+        self._page_table = torch.full(shape, PADDING_PAGE, dtype=torch.int32, device=upload.device)
+
+    def padding(self, tokens: int = 1, *, start: int = 0, samples: bool = False) -> Piece:
+        """A piece that touches no sequence."""
+        return Piece(self.padding_slot, start, [0] * tokens, samples, 0, [])
+
+    def add_pages(self, pieces: list[Piece]) -> None:
+        width = self._page_table.shape[1]
+        entries = [
+            (piece.slot * width + index, page)
+            for piece in pieces
+            for index, page in enumerate(piece.new_pages, piece.first_new_page)
+        ]
+        if entries:
+            places, pages = self._upload(entries).unbind(1)
+            self._page_table.view(-1).index_copy_(0, places.long(), pages)
+
+    def columns(self, pieces: list[Piece]) -> Tensor:
+        """[3, rows or a few more]: the tokens, their positions and their slots."""
+        tokens = [token for piece in pieces for token in piece.tokens]
+        positions = [piece.start + index for piece in pieces for index in range(len(piece.tokens))]
+        slots = [piece.slot for piece in pieces for _ in piece.tokens]
+        spare = [0] * (round_up(len(tokens), _ALIGNED_INTS) - len(tokens))
+        return self._upload([tokens + spare, positions + spare, slots + spare])
+
+    def batch(self, pieces: list[Piece], columns: Tensor) -> Batch:
+        chunks = [len(piece.tokens) for piece in pieces if len(piece.tokens) > 1]
+        single_rows = len(pieces) - len(chunks)
+        edges = list(accumulate(chunks, initial=single_rows))
+        tokens, positions, slots = columns[:, : edges[-1]]
+        return Batch(
+            tokens=tokens,
+            positions=positions,
+            slots=slots,
+            page_table=self._page_table,
+            single_rows=single_rows,
+            chunk_edges=self._upload(edges),
+            longest_chunk=max(chunks, default=0),
+            pieces=pieces,
+        )

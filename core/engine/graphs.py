@@ -1,0 +1,49 @@
+"""CUDA graphs of the decoding step, collectives included."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tplocal.core.engine.batching import BatchBuilder
+from tplocal.core.engine.group import Group
+from tplocal.core.kernels.interface import Batch
+from tplocal.core.messages import Piece
+
+
+class DecodeGraphs:
+    """A graph reads and writes fixed addresses, so each has its own input and all share one output."""
+
+    def __init__(self, builder: BatchBuilder, forward: Callable[[Batch], Tensor], group: Group) -> None:
+        self._builder = builder
+        self._forward = forward
+        self._group = group
+        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._logits = torch.empty(0)
+
+    def capture(self, rows: int) -> None:
+        """Largest first: the smaller graphs then fit in the memory that it left in the pool."""
+        pieces = [self._builder.padding()] * rows
+        columns = self._builder.columns(pieces)
+        batch = self._builder.batch(pieces, columns)
+        # Compiling kernels and opening connections cannot be captured, so the step first runs plainly.
+        logits = self._forward(batch)
+        if not self._graphs:
+            self._logits = logits
+        self._group.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread queries events, which a global capture would forbid.
+        graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+        self._logits[:rows] = self._forward(batch)
+        graph.capture_end()
+        graph.replay()
+        self._graphs[rows] = graph, columns
+
+    def replay(self, pieces: list[Piece]) -> Tensor:
+        """The logits of single-token pieces, valid until the next replay."""
+        rows = min(size for size in self._graphs if size >= len(pieces))
+        graph, columns = self._graphs[rows]
+        columns.copy_(self._builder.columns(pieces + [self._builder.padding()] * (rows - len(pieces))))
+        graph.replay()
+        return self._logits[: len(pieces)]

@@ -1,0 +1,96 @@
+"""Checks that a rank makes before it reads any weight."""
+
+import logging
+import time
+from collections.abc import Callable
+
+import torch
+
+from tplocal.core.engine.group import Group
+from tplocal.core.errors import MachineError, Problem
+from tplocal.core.kernels import plain
+from tplocal.core.kernels.interface import Kernels, RmsNorm
+from tplocal.core.messages import Finding, Report
+from tplocal.core.units import KIB, MIB, format_bytes
+
+log = logging.getLogger(__name__)
+
+# NCCL changes protocol with the size of a message, and each protocol can be broken on its own.
+_PROBE_BYTES = (8 * KIB, 512 * KIB, 8 * MIB)
+_PROBE_ROUNDS = 3
+
+
+def open_device(gpu_uuid: str | None) -> torch.device:
+    if gpu_uuid is None:
+        return torch.device("cpu")
+    device = torch.device("cuda", 0)
+    torch.cuda.set_device(device)
+    properties = torch.cuda.get_device_properties(device)
+    found = f"GPU-{properties.uuid}"
+    # CUDA reports a MIG slice under the UUID of its card.
+    if not gpu_uuid.startswith("MIG-") and found.lower() != gpu_uuid.lower():
+        raise MachineError(
+            f"The plan chose {gpu_uuid}, but CUDA opened {found}.",
+            "Check for a start-up script, such as sitecustomize, that changes CUDA_VISIBLE_DEVICES.",
+            code="wrong-gpu",
+        )
+    # One stream for everything, and not the default one, which cannot be captured. Each further
+    # stream would get its own cuBLAS workspace and its own blocks in the allocator.
+    torch.cuda.set_stream(torch.cuda.Stream())
+    ones = torch.ones(64, 64, device=device)
+    if (ones @ ones).sum().item() != 64**3:
+        raise MachineError(
+            f"{properties.name} got a small matrix product wrong.",
+            "Remove any overclock and reboot, or leave this card out with --gpus.",
+            code="faulty-gpu",
+        )
+    log.info("Using %s (%s)", properties.name, found)
+    return device
+
+
+def choose_kernels(device: torch.device, report: Callable[[Report], None]) -> Kernels:
+    if device.type == "cpu":
+        return plain
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return plain  # the plan has said so
+    try:
+        from tplocal.core.kernels import gpu
+
+        ones = torch.ones(1, 64, device=device)
+        gpu.add_norm(ones, None, RmsNorm(ones[0], 0.0)).cpu()
+    except Exception as error:  # Triton's build step raises many unrelated types
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+        problem = Problem(
+            "no-triton",
+            "warning",
+            f"Triton cannot compile ({reason}), so the model runs in plain torch, several times slower.",
+            "Install a C compiler and Python's headers: sudo apt install gcc python3-dev",
+        )
+        report(Finding(problem))
+        return plain
+    return gpu
+
+
+def check_collectives(group: Group) -> None:
+    """Some boards pass wrong data between cards without any error, so the sums are checked."""
+    if group.size == 1:
+        return
+    timings = []
+    for size in _PROBE_BYTES:
+        pattern = (torch.arange(size // 4, dtype=torch.int32, device=group.device) % 1021).float()
+        seconds = []
+        for turn in range(1, _PROBE_ROUNDS + 1):
+            values = (pattern + turn) * (group.rank + 1)
+            group.synchronize()
+            start = time.perf_counter()
+            group.all_reduce(values)
+            group.synchronize()
+            seconds.append(time.perf_counter() - start)
+            if not torch.equal(values, (pattern + turn) * (group.size * (group.size + 1) // 2)):
+                raise MachineError(
+                    f"An all-reduce of {format_bytes(size)} returned wrong values.",
+                    "Disable the IOMMU and PCIe ACS in the firmware, or use one card with --tp 1.",
+                    code="wrong-sum",
+                )
+        timings.append(f"{format_bytes(size)} in {min(seconds) * 1e6:,.0f} us")
+    log.info("All-reduce: %s", ", ".join(timings))

@@ -1,0 +1,64 @@
+"""Run steps on one rank. Every rank makes the same calls in the same order."""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from tplocal.core.engine.batching import BatchBuilder, Uploader
+from tplocal.core.engine.graphs import DecodeGraphs
+from tplocal.core.engine.group import Group
+from tplocal.core.kernels.interface import Batch
+from tplocal.core.layers.decoder import Decoder
+from tplocal.core.messages import LAST_SAMPLED, Assignment, Piece, Step
+
+
+class Runner:
+    def __init__(self, assignment: Assignment, decoder: Decoder, group: Group, upload: Uploader) -> None:
+        self._capacity = assignment.capacity
+        self._vocabulary_sizes = assignment.vocabulary_sizes
+        self._decoder = decoder
+        self._group = group
+        self._upload = upload
+        self._builder = BatchBuilder(self._capacity, upload)
+        self._graphs: DecodeGraphs | None = None
+        self._last_sampled = torch.zeros(self._capacity.max_batch + 1, dtype=torch.int32, device=group.device)
+
+    def logits(self, step: Step) -> Tensor | None:
+        """A row for each piece that samples. On a GPU this only queues the work."""
+        pieces = step.pieces
+        self._builder.add_pages(pieces)
+        if self._graphs and all(len(piece.tokens) == 1 and piece.samples for piece in pieces):
+            return self._graphs.replay(pieces)
+        hidden_states = self._hidden_states(self._builder.batch(pieces, self._builder.columns(pieces)))
+        ends = accumulate(len(piece.tokens) for piece in pieces)
+        rows = [end - 1 for piece, end in zip(pieces, ends, strict=True) if piece.samples]
+        return self._logits(hidden_states.index_select(0, self._upload(rows))) if rows else None
+
+    def share_tokens(self, step: Step, tokens: Tensor | None) -> None:
+        """Rank 0 passes the tokens that it sampled and the others pass None. They stay on the device."""
+        slots = self._upload([piece.slot for piece in step.pieces if piece.samples], torch.int64)
+        if tokens is None:
+            tokens = self._last_sampled.new_empty(len(slots))
+        self._group.broadcast(tokens)
+        self._last_sampled.index_copy_(0, slots, tokens)
+
+    def capture_graphs(self, captured: Callable[[], None]) -> None:
+        self._graphs = DecodeGraphs(self._builder, lambda batch: self._logits(self._hidden_states(batch)), self._group)
+        for rows in reversed(self._capacity.graph_batches):
+            self._graphs.capture(rows)
+            captured()
+
+    def padding_step(self, tokens: int, pieces: int) -> Step:
+        """A step of that size that touches no sequence."""
+        singles: list[Piece] = [self._builder.padding(samples=True)] * (pieces - 1)
+        length = min(tokens - len(singles), self._capacity.context)
+        return Step([*singles, self._builder.padding(length, samples=True)])
+
+    def _hidden_states(self, batch: Batch) -> Tensor:
+        sampled = self._last_sampled.index_select(0, batch.slots)
+        return self._decoder.hidden_states(torch.where(batch.tokens == LAST_SAMPLED, sampled, batch.tokens), batch)
+
+    def _logits(self, hidden_states: Tensor) -> Tensor:
+        return self._group.join_columns(self._decoder.logits(hidden_states), self._vocabulary_sizes)

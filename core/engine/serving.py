@@ -1,0 +1,115 @@
+"""The loops that ranks run once they are ready. An idle rank sleeps on its socket, never in a collective."""
+
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from tplocal.core.engine.engine import Engine
+from tplocal.core.engine.sampler import NOT_FINITE, Row, top_logprobs
+from tplocal.core.errors import RankError
+from tplocal.core.launch.channel import Channel
+from tplocal.core.messages import Bandwidth, Cancel, Choice, Command, MeasureBandwidth, Order, StepDone, Submit
+from tplocal.core.scheduling.scheduler import Scheduled, Scheduler
+
+
+def follow(engine: Engine, launcher: Channel[Command], leader: Channel[Order]) -> NoReturn:
+    while True:
+        order = leader.receive()
+        if isinstance(order, MeasureBandwidth):
+            launcher.send(Bandwidth(engine.read_bandwidth()))
+        elif engine.runner.logits(order) is not None:
+            engine.runner.share_tokens(order, None)
+
+
+@dataclass(frozen=True)
+class _Queued:
+    """A step on its way through the device. The host tensors are valid once `done` has passed."""
+
+    scheduled: Scheduled
+    tokens: Tensor
+    logprobs: dict[int, list[Tensor]]  # by row
+    done: torch.cuda.Event | None
+
+
+class Leader:
+    """Rank 0: schedules, tells the other ranks, runs its own shard and samples."""
+
+    def __init__(self, engine: Engine, launcher: Channel[Command], followers: list[Channel[Order]]) -> None:
+        self._engine = engine
+        self._launcher = launcher
+        self._followers = followers
+        self._scheduler = Scheduler(engine.assignment.capacity)
+        self._on_gpu = engine.group.device.type == "cuda"
+
+    def run(self) -> NoReturn:
+        previous: _Queued | None = None
+        while True:
+            resting = self._scheduler.idle and previous is None
+            commands = [self._launcher.receive()] if resting else []
+            for command in commands + self._launcher.receive_ready():
+                self._obey(command)
+            scheduled = self._scheduler.schedule()
+            queued = self._queue(scheduled) if scheduled else None
+            # A GPU gets its next step before the last one is read back, so it never waits for Python.
+            finished, previous = (previous, queued) if self._on_gpu else (queued, None)
+            if finished or not queued:
+                outputs = self._scheduler.record(finished.scheduled, self._read(finished)) if finished else []
+                self._launcher.send(StepDone(outputs, self._scheduler.load()))
+
+    def _obey(self, command: Command) -> None:
+        match command:
+            case Submit():
+                self._scheduler.add(command)
+            case Cancel(request_id):
+                self._scheduler.cancel(request_id)
+            case MeasureBandwidth():
+                self._tell_followers(command)
+                self._launcher.send(Bandwidth(self._engine.read_bandwidth()))
+
+    def _tell_followers(self, order: Order) -> None:
+        for follower in self._followers:
+            follower.send(order)
+
+    def _queue(self, scheduled: Scheduled) -> _Queued:
+        runner, sampler = self._engine.runner, self._engine.sampler
+        self._tell_followers(scheduled.step)
+        for sequence in scheduled.admitted:
+            if sequence.request.sampling.penalised:
+                sampler.begin(sequence.slot, sequence.tokens, len(sequence.request.prompt))
+
+        tokens, logprobs = torch.empty(0), {}
+        if (logits := runner.logits(scheduled.step)) is not None:
+            rows = [
+                Row(each.request.sampling, each.slot, each.request.seed, each.length) for each in scheduled.sampling
+            ]
+            for index, row in enumerate(rows):
+                if row.sampling.logprobs:
+                    logprobs[index] = list(map(self._download, top_logprobs(logits[index], row.sampling.logprobs)))
+            tokens = sampler.sample(logits, rows)
+            runner.share_tokens(scheduled.step, tokens)
+        tokens = self._download(tokens)
+        return _Queued(
+            scheduled, tokens, logprobs, torch.cuda.current_stream().record_event() if self._on_gpu else None
+        )
+
+    def _download(self, tensor: Tensor) -> Tensor:
+        return tensor.to("cpu", non_blocking=self._engine.assignment.pinned_memory)
+
+    def _read(self, queued: _Queued) -> list[Choice]:
+        self._engine.group.synchronize(queued.done)
+        choices = [Choice(token) for token in queued.tokens.tolist()]
+        if any(choice.token == NOT_FINITE for choice in choices):
+            raise _not_finite(self._engine.assignment.dtype)
+        for index, (tokens, logprobs) in queued.logprobs.items():
+            choices[index].logprobs = list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
+        return choices
+
+
+def _not_finite(dtype: str) -> RankError:
+    if dtype == "float16":
+        remedy = "This model overflows float16. Use --dtype bfloat16, or --dtype float32 on older cards."
+    else:
+        remedy = "The weights are probably damaged: download the model again."
+    return RankError("The model produced logits that are not finite numbers.", remedy, code="non-finite-logits")

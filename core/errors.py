@@ -1,0 +1,62 @@
+"""Expected failures. Each says what happened and what to try, and carries its exit status."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Problem(Struct, frozen=True):
+    """A finding that is reported rather than raised. Only an `error` prevents a launch."""
+
+    code: str
+    severity: Literal["error", "warning", "info"]
+    message: str
+    remedy: str = ""
+
+
+class TplocalError(Exception):
+    """The base of every failure that is shown without a traceback."""
+
+    exit_status = 1
+
+    def __init__(self, message: str, remedy: str = "", *, code: str = "", evidence: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.remedy = remedy
+        self.code = code
+        self.evidence = evidence
+        self.log_path: str | None = None  # set once ranks have run
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.remedy}".strip()
+
+
+class InputError(TplocalError):
+    """An option, a model or a request cannot be used as given."""
+
+    exit_status = 2
+
+
+class MachineError(TplocalError):
+    """The model does not fit this machine, or the machine failed a check."""
+
+    exit_status = 3
+
+    @classmethod
+    def from_problem(cls, problem: Problem) -> "MachineError":
+        return cls(problem.message, problem.remedy, code=problem.code)
+
+
+class RankError(TplocalError):
+    """A rank raised, died or stalled."""
+
+    exit_status = 4
+
+
+class StoppedError(TplocalError):
+    """The launch was stopped on request before this work could finish."""
+
+    exit_status = 0
+
+    def __init__(self) -> None:
+        super().__init__("The model was stopped.", code="stopped")

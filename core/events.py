@@ -1,0 +1,59 @@
+"""What a session tells its front end. Events arrive on any thread."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from tplocal.core.errors import Problem, TplocalError
+from tplocal.core.messages import Load, Phase
+from tplocal.core.plan.plan import Plan
+
+State = Literal["new", "planning", "downloading", "starting", "ready", "failed", "stopped"]
+Level = Literal["info", "warning", "error"]
+
+
+@dataclass(frozen=True)
+class StateChanged:
+    state: State
+    failure: TplocalError | None = None
+
+
+@dataclass(frozen=True)
+class Planned:
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class DownloadProgress:
+    done_bytes: int
+    total_bytes: int
+
+
+@dataclass(frozen=True)
+class RankProgress:
+    rank: int
+    pid: int
+    phase: Phase
+    done: int = 0
+    total: int = 0
+
+
+@dataclass(frozen=True)
+class LogLine:
+    rank: int
+    level: Level
+    text: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    problem: Problem
+
+
+@dataclass(frozen=True)
+class LoadChanged:
+    load: Load
+
+
+Event = StateChanged | Planned | DownloadProgress | RankProgress | LogLine | Notice | LoadChanged
+Listener = Callable[[Event], None]

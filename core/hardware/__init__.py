@@ -1,0 +1,1 @@
+"""What this machine has, read without touching CUDA."""

@@ -1,0 +1,105 @@
+"""The RAM, cores and shared memory that this process may really use, inside a container too."""
+
+import math
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+
+class Cgroups:
+    """This process's control groups, v1 and v2. A limit on any ancestor applies as well."""
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+
+    def available_bytes(self) -> int | None:
+        amounts = []
+        for folder in self._folders("memory"):
+            stat = _table(folder / "memory.stat")
+            # Page cache counts as usage, but the kernel reclaims it before it kills anything.
+            reclaimable = sum(stat.get(f"total_{key}", stat.get(key, 0)) for key in ("inactive_file", "active_file"))
+            used = _number(folder / "memory.current") or _number(folder / "memory.usage_in_bytes") or 0
+            limits = (
+                _number(folder / "memory.max"),
+                _number(folder / "memory.limit_in_bytes"),
+                stat.get("hierarchical_memory_limit"),
+            )
+            amounts += [max(0, limit - max(0, used - reclaimable)) for limit in limits if limit is not None]
+        return min(amounts, default=None)
+
+    def cpus(self) -> float | None:
+        quotas = []
+        for folder in self._folders("cpu"):
+            words = _read(folder / "cpu.max").split() or [
+                _read(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+            ]
+            if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+                quotas.append(int(words[0]) / int(words[1]))
+        return min(quotas, default=None)
+
+    def oom_kills(self) -> int | None:
+        for folder in self._folders("memory"):
+            for name in ("memory.events", "memory.oom_control"):
+                if (kills := _table(folder / name).get("oom_kill")) is not None:
+                    return kills
+        return None
+
+    def _folders(self, controller: str) -> Iterator[Path]:
+        """From this process's own group up to the top. A container may show the top alone."""
+        base = self._root / "sys/fs/cgroup"
+        for line in _read(self._root / "proc/self/cgroup").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                mount = base / controller if controllers else base
+                group = PurePosixPath(path.lstrip("/"))
+                yield from (mount / folder for folder in (group, *group.parents) if ".." not in folder.parts)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _number(path: Path) -> int | None:
+    text = _read(path).strip()
+    return int(text) if text.isdecimal() else None
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) == 2 and row[1].isdecimal()}
+
+
+def available_ram_bytes(cgroups: Cgroups) -> int:
+    limit = cgroups.available_bytes()
+    host = psutil.virtual_memory().available
+    return host if limit is None else min(host, limit)
+
+
+def usable_cpus(cgroups: Cgroups) -> int:
+    cpus = len(os.sched_getaffinity(0))
+    return max(1, min(cpus, math.floor(cgroups.cpus() or cpus)))
+
+
+def free_shm_bytes() -> int:
+    try:
+        return shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0
+    except OSError:
+        return 0
+
+
+def is_wsl() -> bool:
+    return "microsoft" in platform.release().lower()
+
+
+def process_name(pid: int) -> str | None:
+    try:
+        return psutil.Process(pid).name()
+    except (psutil.Error, OSError, ValueError):
+        return None

@@ -1,0 +1,102 @@
+"""Whether the installed torch suits the driver and the cards, found without importing it."""
+
+import importlib.util
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from msgspec import Struct
+
+from tplocal.core.errors import Problem
+from tplocal.core.hardware.machine import Gpu, Machine
+
+
+class _Build(Struct, frozen=True):
+    index: str
+    driver: int
+    oldest: tuple[int, int]
+    newest: tuple[int, int]
+
+    def suits(self, gpu: Gpu) -> bool:
+        return gpu.capability is None or self.oldest <= gpu.capability <= self.newest
+
+
+_CUDA_13 = _Build("cu130", 580, (7, 5), (99, 0))
+_CUDA_12_8 = _Build("cu128", 525, (7, 0), (99, 0))
+_CUDA_12_6 = _Build("cu126", 525, (5, 0), (9, 0))
+PYPI_CUDA = (13, 0)
+
+
+@cache
+def installed_cuda() -> tuple[int, int] | None:
+    """The CUDA version that torch was built for, or None for a CPU build."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return None
+    match = re.search(r"^cuda\b.*=\s*['\"](\d+)\.(\d+)", Path(spec.origin).with_name("version.py").read_text(), re.M)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def _cuda_of(machine: Machine) -> tuple[int, int] | None:
+    """Another machine is taken to have the build that PyPI installs."""
+    return installed_cuda() if machine.local else PYPI_CUDA
+
+
+def _build_of(cuda: tuple[int, int]) -> _Build:
+    return _CUDA_13 if cuda >= (13, 0) else _CUDA_12_8 if cuda >= (12, 8) else _CUDA_12_6
+
+
+def _driver_of(machine: Machine) -> int | None:
+    return int(machine.driver.split(".")[0]) if machine.driver else None
+
+
+def can_run(machine: Machine, gpu: Gpu) -> bool:
+    return _build_of(_cuda_of(machine) or PYPI_CUDA).suits(gpu)
+
+
+def build_problems(machine: Machine, gpus: Sequence[Gpu]) -> list[Problem]:
+    if not gpus:
+        return []
+    cuda, driver, remedy = _cuda_of(machine), _driver_of(machine), build_remedy(machine, gpus)
+    if cuda is None:
+        return [Problem("torch-without-cuda", "error", "The installed torch is a CPU-only build.", remedy)]
+
+    build = _build_of(cuda)
+    name = f"torch's CUDA {cuda[0]}.{cuda[1]} build"
+    problems = []
+    if driver is not None and driver < build.driver:
+        message = f"Driver {machine.driver} is too old for {name}, which needs {build.driver} or newer."
+        problems.append(Problem("driver-too-old", "error", message, remedy))
+    if unsuited := [f"GPU {gpu.index} ({gpu.short_name})" for gpu in gpus if not build.suits(gpu)]:
+        problems.append(
+            Problem("gpu-unsupported", "error", f"{name} has no kernels for {', '.join(unsuited)}.", remedy)
+        )
+    return problems
+
+
+def build_remedy(machine: Machine, gpus: Sequence[Gpu]) -> str:
+    driver = _driver_of(machine)
+    builds = [build for build in (_CUDA_13, _CUDA_12_6) if all(map(build.suits, gpus))]
+    if not builds:
+        return "No torch build covers all of these cards. Leave the oldest out with --gpus."
+    usable = next((build for build in builds if driver is None or driver >= build.driver), None)
+    if usable is None:
+        remedy = f"Update the NVIDIA driver to {builds[0].driver} or newer."
+        if builds[-1].driver < builds[0].driver:
+            remedy += f" With {builds[-1].driver} or newer, this works too: {_install_command(machine, builds[-1])}"
+        return remedy
+    update = f"Update the NVIDIA driver to {builds[0].driver} or newer, or run" if usable != builds[0] else "Run"
+    return f"{update}: {_install_command(machine, usable)}"
+
+
+def _install_command(machine: Machine, build: _Build) -> str:
+    if not machine.local or (Path(sys.prefix) / "pipx_metadata.json").exists():
+        install = "pipx runpip tplocal install"
+    elif importlib.util.find_spec("pip"):
+        install = f"{shlex.quote(sys.executable)} -m pip install"
+    else:
+        install = f"uv pip install --python {shlex.quote(sys.executable)}"
+    return f"{install} --force-reinstall torch --index-url https://download.pytorch.org/whl/{build.index}"

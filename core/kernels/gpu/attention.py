@@ -1,0 +1,238 @@
+"""Paged attention with an online softmax.
+
+A decoding row has one query per head, too little to fill a card, so its history is split among
+programs whose partial results are merged. A prompt chunk has enough queries to tile instead.
+"""
+
+import math
+from functools import cache as memoise
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tplocal.core.kernels.interface import Batch, KvCache
+from tplocal.core.scheduling.pages import PAGE_TOKENS
+
+_MAX_SPLITS = 32
+_NO_WINDOW = 2**30
+
+
+@triton.jit
+def _attend_range(
+    queries: tl.tensor,
+    query_positions: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    pages: tl.tensor,
+    cache_stride: int,
+    window: int,
+    scale: float,
+    HEAD_DIM: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> Any:
+    """The unnormalised output, the greatest score (in base 2) and the sum of weights of each query."""
+    dims = tl.arange(0, queries.shape[1])[None, :]
+    total = tl.zeros(queries.shape, tl.float32)
+    # Finite, so that a query that sees nothing in this range gets weights of 0 and not NaN.
+    peak = tl.full((queries.shape[0],), -1e30, tl.float32)
+    mass = tl.zeros((queries.shape[0],), tl.float32)
+    for block in range(start, stop, KEY_BLOCK):
+        positions = block + tl.arange(0, KEY_BLOCK)
+        present = positions < stop
+        cache_rows = tl.load(pages + positions // PAGE, present, 0).to(tl.int64) * PAGE + positions % PAGE
+        offsets = cache_rows[:, None] * cache_stride + dims
+        readable = present[:, None] & (dims < HEAD_DIM)
+        key_tile = tl.load(keys + offsets, readable, 0.0)
+        value_tile = tl.load(values + offsets, readable, 0.0)
+
+        age = query_positions[:, None] - positions[None, :]
+        scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * scale
+        scores = tl.where(present[None, :] & (age >= 0) & (age < window), scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        total = tl.dot(weights.to(value_tile.dtype), value_tile, total * decay[:, None], input_precision="ieee")
+        mass = mass * decay + tl.sum(weights, 1)
+        peak = new_peak
+    return total, peak, mass
+
+
+@triton.jit(do_not_specialize=["window", "splits"])
+def _attend_split(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    totals: tl.tensor,
+    statistics: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    page_table: tl.tensor,
+    table_width: int,
+    query_stride: int,
+    cache_stride: int,
+    group: int,
+    window: int,
+    scale: float,
+    splits: int,
+    HEAD_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
+    """The query heads that share a KV head form the rows of one tile, so the cache is read once."""
+    row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    members, dims = tl.arange(0, GROUP_BLOCK), tl.arange(0, DIM_BLOCK)[None, :]
+    heads = kv_head * group + members
+    inside = (members < group)[:, None] & (dims < HEAD_DIM)
+    tile = tl.load(queries + row * query_stride + heads[:, None] * HEAD_DIM + dims, inside, 0.0)
+
+    position = tl.load(positions + row)
+    oldest = tl.maximum(position + 1 - window, 0)
+    length = tl.cdiv(tl.cdiv(position + 1 - oldest, splits), KEY_BLOCK) * KEY_BLOCK
+    start = oldest + split * length
+    total, peak, mass = _attend_range(
+        tile,
+        position + tl.zeros_like(members),
+        start,
+        tl.minimum(start + length, position + 1),
+        keys + kv_head * HEAD_DIM,
+        values + kv_head * HEAD_DIM,
+        page_table + tl.load(slots + row) * table_width,
+        cache_stride,
+        window,
+        scale,
+        HEAD_DIM,
+        KEY_BLOCK,
+        PAGE,
+    )
+    partials = (row * tl.num_programs(1) * group + heads) * splits + split
+    tl.store(totals + partials[:, None] * HEAD_DIM + dims, total, inside)
+    tl.store(statistics + partials * 2, peak, members < group)
+    tl.store(statistics + partials * 2 + 1, mass, members < group)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_splits(
+    totals: tl.tensor,
+    statistics: tl.tensor,
+    out: tl.tensor,
+    splits: int,
+    HEAD_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    SPLIT_BLOCK: tl.constexpr,
+) -> None:
+    head = tl.program_id(0)  # counted across rows
+    used, dims = tl.arange(0, SPLIT_BLOCK) < splits, tl.arange(0, DIM_BLOCK)
+    partials = head * splits + tl.arange(0, SPLIT_BLOCK)
+    peaks = tl.load(statistics + partials * 2, used, -float("inf"))
+    masses = tl.load(statistics + partials * 2 + 1, used, 0.0)
+    parts = tl.load(totals + partials[:, None] * HEAD_DIM + dims, used[:, None] & (dims < HEAD_DIM), 0.0)
+    weights = tl.exp2(peaks - tl.max(peaks))
+    merged = tl.sum(parts * weights[:, None], 0) / tl.sum(masses * weights)
+    tl.store(out + head * HEAD_DIM + dims, merged, dims < HEAD_DIM)
+
+
+@triton.jit(do_not_specialize=["window"])
+def _attend_chunk(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    chunk_edges: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    page_table: tl.tensor,
+    table_width: int,
+    query_stride: int,
+    cache_stride: int,
+    group: int,
+    window: int,
+    scale: float,
+    HEAD_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    QUERY_BLOCK: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
+    head, chunk = tl.program_id(0), tl.program_id(2)
+    # The last tile has the most history, so it starts first and the card drains evenly.
+    first_row = tl.load(chunk_edges + chunk) + (tl.num_programs(1) - 1 - tl.program_id(1)) * QUERY_BLOCK
+    count = tl.minimum(tl.load(chunk_edges + chunk + 1) - first_row, QUERY_BLOCK)
+    if count > 0:
+        members, dims = tl.arange(0, QUERY_BLOCK), tl.arange(0, DIM_BLOCK)[None, :]
+        rows = (first_row + members)[:, None]
+        inside = (members < count)[:, None] & (dims < HEAD_DIM)
+        first_position = tl.load(positions + first_row)
+        total, _, mass = _attend_range(
+            tl.load(queries + rows * query_stride + head * HEAD_DIM + dims, inside, 0.0),
+            first_position + tl.minimum(members, count - 1),
+            tl.maximum(first_position + 1 - window, 0),
+            first_position + count,
+            keys + head // group * HEAD_DIM,
+            values + head // group * HEAD_DIM,
+            page_table + tl.load(slots + first_row) * table_width,
+            cache_stride,
+            window,
+            scale,
+            HEAD_DIM,
+            KEY_BLOCK,
+            PAGE,
+        )
+        tl.store(out + (rows * tl.num_programs(0) + head) * HEAD_DIM + dims, total / mass[:, None], inside)
+
+
+@memoise
+def _multiprocessors(device: torch.device) -> int:
+    # Triton's interpreter runs on CPU tensors.
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
+
+
+def attend(queries: Tensor, batch: Batch, cache: KvCache, window: int | None) -> Tensor:
+    _, heads, head_dim = queries.shape
+    kv_heads = cache.keys.shape[1]
+    group = heads // kv_heads
+    out = queries.new_empty(queries.shape)
+    dim_block = max(16, triton.next_power_of_2(head_dim))
+    # Tiles of 16 KiB keep every stage within the 99 KB of shared memory that consumer cards have.
+    key_block = max(16, min(64, 16384 // (dim_block * queries.element_size())))
+    shared = (
+        batch.positions,
+        batch.slots,
+        batch.page_table,
+        batch.page_table.stride(0),
+        queries.stride(0),
+        cache.keys.stride(0),
+        group,
+        window or _NO_WINDOW,
+        math.log2(math.e) / math.sqrt(head_dim),
+    )
+
+    if rows := batch.single_rows:
+        splits = min(_MAX_SPLITS, triton.cdiv(2 * _multiprocessors(queries.device), rows * kv_heads))
+        totals = queries.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
+        statistics = queries.new_empty((rows, heads, splits, 2), dtype=torch.float32)
+        group_block = max(16, triton.next_power_of_2(group))
+        _attend_split[(rows, kv_heads, splits)](
+            *(queries, cache.keys, cache.values, totals, statistics, *shared, splits),
+            *(head_dim, dim_block, group_block, key_block, PAGE_TOKENS),
+            num_stages=3,
+        )
+        _merge_splits[(rows * heads,)](totals, statistics, out, splits, head_dim, dim_block, _MAX_SPLITS)
+
+    if batch.longest_chunk:
+        query_block = 2 * key_block
+        tiles = triton.cdiv(batch.longest_chunk, query_block)
+        _attend_chunk[(heads, tiles, len(batch.chunk_edges) - 1)](
+            *(queries, cache.keys, cache.values, out, batch.chunk_edges, *shared),
+            *(head_dim, dim_block, query_block, key_block, PAGE_TOKENS),
+            num_warps=8 if dim_block >= 128 else 4,
+            num_stages=2,
+        )
+    return out

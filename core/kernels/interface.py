@@ -1,0 +1,79 @@
+"""What the layers ask of a set of kernels."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from tplocal.core.families.description import Activation
+from tplocal.core.messages import Piece
+from tplocal.core.scheduling.pages import PAGE_TOKENS
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The tokens of one step, one to a row. All tensors are int32."""
+
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor
+    page_table: Tensor  # [slots, pages of one sequence]
+    single_rows: int  # this many leading rows are each a whole piece
+    chunk_edges: Tensor  # longer piece i has the rows from chunk_edges[i] up to chunk_edges[i + 1]
+    longest_chunk: int
+    pieces: list[Piece]  # read by the plain kernels only, so a CUDA graph does not depend on it
+
+    @cached_property
+    def write_rows(self) -> Tensor:
+        """The cache row of each token."""
+        pages = self.page_table[self.slots, self.positions // PAGE_TOKENS]
+        return pages.long() * PAGE_TOKENS + self.positions % PAGE_TOKENS
+
+    @cached_property
+    def history_rows(self) -> list[Tensor]:
+        """For each piece, the cache rows of its sequence up to the piece's end."""
+        within_page = torch.arange(PAGE_TOKENS, device=self.page_table.device)
+        rows = []
+        for piece in self.pieces:
+            end = piece.start + len(piece.tokens)
+            pages = self.page_table[piece.slot, : end // PAGE_TOKENS + 1, None]
+            rows.append((pages.long() * PAGE_TOKENS + within_page).flatten()[:end])
+        return rows
+
+
+@dataclass(frozen=True)
+class KvCache:
+    """One layer's keys and values, each [pages * PAGE_TOKENS, KV heads, head size]."""
+
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    scale: Tensor
+    eps: float
+
+
+class Kernels(Protocol):
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: RmsNorm) -> Tensor:
+        """Add `update` to `residual` in place, and return the sum normalised."""
+
+    def gate(self, x: Tensor, activation: Activation) -> Tensor:
+        """activation(left half) * right half."""
+
+    def rotate_and_store(
+        self, qkv: Tensor, batch: Batch, cache: KvCache, rope: Tensor, norms: tuple[RmsNorm, RmsNorm] | None
+    ) -> Tensor:
+        """Normalise and rotate queries and keys, store keys and values, and return the queries.
+
+        `qkv` is [rows, query heads + 2 * KV heads, head size] and may be overwritten.
+        `rope` is [positions, head size] in float32: cosines, then sines.
+        """
+
+    def attend(self, queries: Tensor, batch: Batch, cache: KvCache, window: int | None) -> Tensor:
+        """Causal attention over the cache, in the shape of `queries`."""

@@ -1,0 +1,93 @@
+"""The kernels in plain torch: the CPU path, the fallback without Triton, and the tests' oracle."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tplocal.core.families.description import Activation
+from tplocal.core.kernels.interface import Batch, KvCache, RmsNorm
+from tplocal.core.plan.capacity import GATHERED_KEYS, MASK_ROWS
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return functional.linear(x, weight, bias)
+
+
+def add_norm(residual: Tensor, update: Tensor | None, norm: RmsNorm) -> Tensor:
+    if update is not None:
+        residual += update
+    return _normalise(residual, norm)
+
+
+def gate(x: Tensor, activation: Activation) -> Tensor:
+    gates, values = x.chunk(2, dim=-1)
+    return _ACTIVATIONS[activation](gates).mul_(values)
+
+
+def rotate_and_store(
+    qkv: Tensor, batch: Batch, cache: KvCache, rope: Tensor, norms: tuple[RmsNorm, RmsNorm] | None
+) -> Tensor:
+    kv_heads = cache.keys.shape[1]
+    queries, keys, values = qkv.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+    if norms:
+        queries.copy_(_normalise(queries, norms[0]))
+        keys.copy_(_normalise(keys, norms[1]))
+    cos, sin = rope.index_select(0, batch.positions)[:, None].chunk(2, dim=-1)
+    low, high = qkv[:, :-kv_heads].chunk(2, dim=-1)
+    rotated_low = low * cos - high * sin
+    high.copy_(high * cos + low * sin)
+    low.copy_(rotated_low)
+    cache.keys.index_copy_(0, batch.write_rows, keys)
+    cache.values.index_copy_(0, batch.write_rows, values)
+    return queries
+
+
+def attend(queries: Tensor, batch: Batch, cache: KvCache, window: int | None) -> Tensor:
+    attended = queries.new_empty(queries.shape)
+    row = 0
+    for piece, history in zip(batch.pieces, batch.history_rows, strict=True):
+        for start in range(piece.start, len(history), MASK_ROWS):
+            stop = min(start + MASK_ROWS, len(history))
+            oldest = max(0, start + 1 - window) if window else 0
+            rows = slice(row, row + stop - start)
+            attended[rows] = _attend_block(queries[rows], cache, history[oldest:stop], window)
+            row = rows.stop
+    return attended
+
+
+def _attend_block(queries: Tensor, cache: KvCache, history: Tensor, window: int | None) -> Tensor:
+    """The queries belong to the last tokens of `history`."""
+    count, heads, head_dim = queries.shape
+    kv_heads = cache.keys.shape[1]
+    if kv_heads > 1 and kv_heads * len(history) > GATHERED_KEYS:
+        groups = zip(*(x.chunk(kv_heads, dim=1) for x in (queries, cache.keys, cache.values)), strict=True)
+        return torch.cat([_attend_block(q, KvCache(k, v), history, window) for q, k, v in groups], dim=1)
+
+    # [KV heads, 1, history, head size]. With KV heads as the batch, no head is ever copied.
+    keys = cache.keys.index_select(0, history).transpose(0, 1)[:, None]
+    values = cache.values.index_select(0, history).transpose(0, 1)[:, None]
+    if count == 1:
+        grouped = queries.reshape(kv_heads, 1, -1, head_dim)
+        return functional.scaled_dot_product_attention(grouped, keys, values).reshape(queries.shape)
+
+    visible = torch.ones(count, len(history), dtype=torch.bool, device=queries.device)
+    visible.tril_(len(history) - count)
+    if window:
+        visible.triu_(len(history) - count - window + 1)
+    grouped = queries.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)
+    shape = (-1, heads // kv_heads, -1, -1)
+    attended = functional.scaled_dot_product_attention(grouped, keys.expand(shape), values.expand(shape), visible)
+    return attended.permute(2, 0, 1, 3).reshape(queries.shape)
+
+
+def _normalise(x: Tensor, norm: RmsNorm) -> Tensor:
+    return functional.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype).mul_(norm.scale)

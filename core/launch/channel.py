@@ -1,0 +1,71 @@
+"""Typed messages over a socket pair: a 4-byte length, then MessagePack."""
+
+import select
+import socket
+from collections import deque
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+_LENGTH_BYTES = 4
+
+
+class PeerGoneError(Exception):
+    """The process at the other end has closed its socket."""
+
+
+class Channel(Generic[T]):
+    """One thread may send while another receives."""
+
+    def __init__(self, connection: socket.socket, incoming: Any) -> None:
+        # A default timeout set by the calling program would make both ends non-blocking.
+        connection.settimeout(None)
+        connection.set_inheritable(False)
+        self.connection = connection
+        self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(incoming)
+        self._buffer = bytearray()
+        self._inbox: deque[T] = deque()
+        self._poller = select.poll()
+        self._poller.register(connection, select.POLLIN)
+
+    def send(self, message: msgspec.Struct) -> None:
+        body = msgspec.msgpack.encode(message)
+        try:
+            self.connection.sendall(len(body).to_bytes(_LENGTH_BYTES, "little") + body, socket.MSG_NOSIGNAL)
+        except OSError as error:
+            raise PeerGoneError from error
+
+    def receive(self) -> T:
+        """Sleep until a message comes."""
+        while not self._inbox:
+            self._read()
+        return self._inbox.popleft()
+
+    def receive_ready(self) -> list[T]:
+        """The messages that have arrived, without waiting. A closed peer raises once they are all read."""
+        try:
+            while self._poller.poll(0):
+                self._read()
+        except PeerGoneError:
+            if not self._inbox:
+                raise
+        messages = list(self._inbox)
+        self._inbox.clear()
+        return messages
+
+    def _read(self) -> None:
+        try:
+            data = self.connection.recv(1 << 16)
+        except OSError as error:
+            raise PeerGoneError from error
+        if not data:
+            raise PeerGoneError
+        self._buffer += data
+        while len(self._buffer) >= _LENGTH_BYTES:
+            end = _LENGTH_BYTES + int.from_bytes(self._buffer[:_LENGTH_BYTES], "little")
+            if len(self._buffer) < end:
+                break
+            self._inbox.append(self._decoder.decode(self._buffer[_LENGTH_BYTES:end]))
+            del self._buffer[:end]

@@ -1,0 +1,51 @@
+"""How long a launch may go without progress."""
+
+import time
+from collections.abc import Sequence
+
+from tplocal.core.launch.process import RankProcess
+from tplocal.core.messages import Phase
+from tplocal.core.plan.plan import Plan
+
+# In the order of the phases. For `ready`, the limit applies to a step.
+PHASE_SECONDS: dict[Phase, float] = {
+    "starting": 120,
+    "checking": 120,
+    "connecting": 60,
+    "loading": 120,
+    "warming up": 180,
+    "ready": 60,
+}
+_SLOW_CORE_FLOPS = 5e9
+# A longer gap between checks means that the launcher itself was suspended, which is no rank's fault.
+_LONGEST_TICK_SECONDS = 2.0
+
+
+class Watchdog:
+    """Progress by any rank counts for all, since the faster ranks wait for the slowest."""
+
+    def __init__(self, plan: Plan, stall_timeout: float | None) -> None:
+        self._limits = dict.fromkeys(PHASE_SECONDS, stall_timeout) if stall_timeout else dict(PHASE_SECONDS)
+        if not stall_timeout and not plan.layout.gpus:
+            step_flops = 2 * plan.parameters * plan.layout.capacity.chunk_tokens
+            self._limits["ready"] += round(step_flops / (_SLOW_CORE_FLOPS * plan.machine.cpus))
+        self._checked_at = time.monotonic()
+        self._waited = 0.0
+
+    def progress(self) -> None:
+        self._checked_at, self._waited = time.monotonic(), 0.0
+
+    def overdue(self, ranks: Sequence[RankProcess], working: bool) -> float | None:
+        """The limit that has run out, if one has. Idle ranks owe nothing unless one is frozen."""
+        phase = earliest_phase(ranks)
+        if phase == "ready" and not working and not any(rank.frozen for rank in ranks):
+            self.progress()
+            return None
+        now = time.monotonic()
+        self._waited += min(now - self._checked_at, _LONGEST_TICK_SECONDS)
+        self._checked_at = now
+        return self._limits[phase] if self._waited >= self._limits[phase] else None
+
+
+def earliest_phase(ranks: Sequence[RankProcess]) -> Phase:
+    return min((rank.phase for rank in ranks), key=list(PHASE_SECONDS).index)

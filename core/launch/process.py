@@ -1,0 +1,141 @@
+"""One rank, as the launcher holds it."""
+
+import os
+import queue
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from tplocal.core.launch.channel import Channel, PeerGoneError
+from tplocal.core.messages import Assignment, Crash, Phase, Report
+from tplocal.core.text.printable import printable
+
+_LONGEST_LINE_BYTES = 4096
+_TAIL_LINES = 40
+
+
+class RankProcess:
+    def __init__(self, assignment: Assignment, environment: Mapping[str, str]) -> None:
+        """The rank is killed when the calling thread ends, so that thread must outlive it."""
+        self.rank = assignment.rank
+        self.phase: Phase = "starting"
+        self.crash: Crash | None = None
+        self.ended_at: float | None = None  # when its crash or its closed socket was seen
+        self.tail: deque[str] = deque(maxlen=_TAIL_LINES)
+        self._partial_line = b""
+        self._stack_fd = os.memfd_create("tplocal-stack")
+
+        ours, theirs = socket.socketpair()
+        with theirs:
+            fds = (theirs.fileno(), self._stack_fd)
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tplocal.core.rank", str(os.getpid()), *map(str, fds)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=(*fds, assignment.rendezvous_fd, *assignment.step_fds),
+                env=environment,
+                # Ctrl+C and Ctrl+Z are for the launcher alone.
+                start_new_session=True,
+            )
+        assert self.process.stdout
+        self.output = self.process.stdout
+        os.set_blocking(self.output.fileno(), False)
+        self.channel: Channel[Report] = Channel(ours, Report)
+
+        # A frozen rank stops reading. Only this thread then waits, never a front end.
+        self._outbox: queue.SimpleQueue[msgspec.Struct | None] = queue.SimpleQueue()
+        self._writer = threading.Thread(target=self._write, name=f"tplocal-rank-{self.rank}", daemon=True)
+        self._writer.start()
+        self.send(assignment)
+
+    def send(self, message: msgspec.Struct) -> None:
+        self._outbox.put(message)
+
+    def _write(self) -> None:
+        with suppress(PeerGoneError):
+            while (message := self._outbox.get()) is not None:
+                self.channel.send(message)
+
+    def read_lines(self) -> list[str] | None:
+        """What the rank has printed since the last call, or None once its output is closed."""
+        try:
+            data = os.read(self.output.fileno(), 1 << 16)
+        except BlockingIOError:
+            return []
+        if not data and not self._partial_line:
+            return None
+        *whole, self._partial_line = re.split(rb"[\r\n]", self._partial_line + (data or b"\n"))
+        if len(self._partial_line) > _LONGEST_LINE_BYTES:
+            whole.append(self._partial_line)
+            self._partial_line = b""
+        lines = [printable(line[:_LONGEST_LINE_BYTES].decode(errors="replace")) for line in whole if line.strip()]
+        self.tail.extend(lines)
+        return lines
+
+    @property
+    def frozen(self) -> bool:
+        """Stopped by a signal or a debugger."""
+        return self._proc("stat").rpartition(")")[2].split()[:1] in (["T"], ["t"])
+
+    def request_stack(self) -> None:
+        # Early in start-up there is no handler yet, and the signal would end the rank.
+        caught = re.search(r"^SigCgt:\s*(\w+)", self._proc("status"), re.M)
+        if caught and int(caught[1], 16) >> (signal.SIGUSR1 - 1) & 1:
+            self.process.send_signal(signal.SIGUSR1)
+            self.process.send_signal(signal.SIGCONT)
+
+    def stack(self) -> str:
+        """The main thread's, innermost call first. Empty until the rank has answered."""
+        threads = os.pread(self._stack_fd, 1 << 18, 0).decode(errors="replace").split("\n\n")
+        return next((text.partition("\n")[2].rstrip() for text in threads if "_run_module_as_main" in text), "")
+
+    def shared_segments(self) -> set[Path]:
+        """NCCL removes its files in /dev/shm once every peer has opened them, so an early end leaves them."""
+        return set(map(Path, re.findall(r" (/dev/shm/nccl-[\w-]+)$", self._proc("maps"), re.M)))
+
+    def _proc(self, name: str) -> str:
+        """Empty if the rank is gone. Until it is reaped, its pid cannot be another process's."""
+        with suppress(OSError):
+            if self.process.returncode is None:
+                return Path(f"/proc/{self.process.pid}/{name}").read_text(errors="replace")
+        return ""
+
+    def signal_group(self, number: int) -> None:
+        """The group includes any compiler that Triton started."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, number)
+
+    def exit_status(self) -> int | None:
+        """As `Popen.returncode`, but without reaping, which would free the group's id for reuse."""
+        try:
+            result = os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:  # the calling program ignores SIGCHLD
+            return 0
+        if result is None:
+            return None
+        return result.si_status if result.si_code == os.CLD_EXITED else -result.si_status
+
+    def wait(self, deadline: float) -> None:
+        while self.exit_status() is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def close(self) -> None:
+        self.process.poll()
+        self._outbox.put(None)
+        with suppress(OSError):
+            self.channel.connection.shutdown(socket.SHUT_RDWR)
+        self._writer.join()
+        self.channel.connection.close()
+        self.output.close()
+        os.close(self._stack_fd)

@@ -1,0 +1,71 @@
+"""Start the ranks of a plan, wired to each other, and end them."""
+
+import os
+import signal
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+
+from tplocal.core.launch.environment import rank_environment, rank_threads
+from tplocal.core.launch.process import RankProcess
+from tplocal.core.messages import Assignment
+from tplocal.core.plan.plan import Plan
+
+_TERMINATE_SECONDS = 1.0
+# The driver can take this long to free a large card. A rank stuck in the kernel is then given up.
+_KILL_SECONDS = 20.0
+
+
+@contextmanager
+def running_ranks(plan: Plan, transport: Mapping[str, str]) -> Iterator[list[RankProcess]]:
+    ranks: list[RankProcess] = []
+    try:
+        with ExitStack() as inherited:
+            # A file without a name: private, unique to this launch, and gone however the launch ends.
+            rendezvous_fd = os.memfd_create("tplocal-rendezvous")
+            inherited.callback(os.close, rendezvous_fd)
+            pairs = [
+                [inherited.enter_context(end).fileno() for end in socket.socketpair()] for _ in plan.layout.ranks[1:]
+            ]
+            for rank in range(plan.layout.tp):
+                step_fds = [pairs[rank - 1][1]] if rank else [pair[0] for pair in pairs]
+                assignment = _assignment(plan, rank, rendezvous_fd, step_fds)
+                ranks.append(RankProcess(assignment, rank_environment(plan, rank, transport)))
+        yield ranks
+    finally:
+        _end(ranks)
+
+
+def _assignment(plan: Plan, rank: int, rendezvous_fd: int, step_fds: list[int]) -> Assignment:
+    own = plan.layout.ranks[rank]
+    return Assignment(
+        rank=rank,
+        gpu_uuid=own.gpu.uuid if own.gpu else None,
+        threads=rank_threads(plan),
+        model=plan.checkpoint.model,
+        shard=own.shard,
+        vocabulary_sizes=[each.shard.outer.vocabulary.size for each in plan.layout.ranks],
+        tensors=plan.checkpoint.tensors,
+        dtype=plan.dtype,
+        capacity=plan.layout.capacity,
+        scratch_bytes=own.memory.scratch,
+        pinned_memory=own.gpu is not None and not plan.machine.wsl,
+        rendezvous_fd=rendezvous_fd,
+        step_fds=step_fds,
+    )
+
+
+def _end(ranks: list[RankProcess]) -> None:
+    segments = {path for rank in ranks for path in rank.shared_segments()}
+    for number, seconds in ((signal.SIGTERM, _TERMINATE_SECONDS), (signal.SIGKILL, _KILL_SECONDS)):
+        deadline = time.monotonic() + seconds
+        for rank in ranks:
+            rank.signal_group(number)
+        for rank in ranks:
+            rank.wait(deadline)
+    for rank in ranks:
+        rank.close()
+    for path in segments:
+        with suppress(OSError):
+            path.unlink()

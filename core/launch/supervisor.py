@@ -1,0 +1,137 @@
+"""Run one set of ranks from start to end, on the calling thread."""
+
+import re
+import selectors
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from tplocal.core.events import Level, Listener, LogLine, Notice, RankProgress
+from tplocal.core.hardware.host import Cgroups
+from tplocal.core.launch.channel import PeerGoneError
+from tplocal.core.launch.deadlines import Watchdog
+from tplocal.core.launch.diagnosis import explain_end, explain_stall
+from tplocal.core.launch.process import RankProcess
+from tplocal.core.launch.spawn import running_ranks
+from tplocal.core.messages import Bandwidth, Crash, Finding, Progress, Report, StepDone
+from tplocal.core.plan.plan import Plan
+
+_TICK_SECONDS = 0.2
+# One failure sets off others. Waiting this long lets the cause be told from its echoes.
+_SETTLE_SECONDS = 0.3
+_EXIT_SECONDS = 2.0
+
+
+class Client(Protocol):
+    """Whoever gives the ranks their work."""
+
+    @property
+    def working(self) -> bool: ...
+
+    def attach(self, leader: RankProcess) -> None: ...
+
+    def deliver(self, rank: int, report: StepDone | Bandwidth) -> None: ...
+
+
+class Supervisor:
+    def __init__(
+        self, plan: Plan, client: Client, emit: Listener, on_ready: Callable[[], None], stall_timeout: float | None
+    ) -> None:
+        self._plan = plan
+        self._client = client
+        self._emit = emit
+        self._on_ready = on_ready
+        self._watchdog = Watchdog(plan, stall_timeout)
+        self._selector = selectors.PollSelector()
+        self._ranks: list[RankProcess] = []
+
+    def run(self, transport: Mapping[str, str], stop: threading.Event) -> None:
+        """Return once stopped, or raise the first failure. Either way no rank is left."""
+        cgroups = Cgroups()
+        oom_kills = cgroups.oom_kills()
+        with running_ranks(self._plan, transport) as self._ranks:
+            for rank in self._ranks:
+                self._selector.register(rank.output, selectors.EVENT_READ, (rank, self._read_output))
+                self._selector.register(rank.channel.connection, selectors.EVENT_READ, (rank, self._read_reports))
+                self._emit(RankProgress(rank.rank, rank.process.pid, "starting"))
+
+            checked_at = time.monotonic()
+            while not stop.is_set():
+                self._pump(_TICK_SECONDS)
+                if any(rank.ended_at for rank in self._ranks):
+                    self._settle()
+                    # A service manager signals the launcher and its ranks together.
+                    if stop.is_set():
+                        return
+                    raise explain_end(self._plan, self._ranks, oom_kills, cgroups.oom_kills())
+                if time.monotonic() - checked_at >= _TICK_SECONDS:
+                    checked_at = time.monotonic()
+                    self._check_on_ranks()
+
+    def _check_on_ranks(self) -> None:
+        for rank in self._ranks:
+            # A child of the rank may still hold its socket open.
+            if rank.exit_status() is not None:
+                rank.ended_at = time.monotonic()
+                return
+        if limit := self._watchdog.overdue(self._ranks, self._client.working):
+            raise explain_stall(self._ranks, limit)
+
+    def _pump(self, timeout: float) -> None:
+        for key, _ in self._selector.select(timeout):
+            rank, read = key.data
+            read(rank)
+
+    def _settle(self) -> None:
+        start = time.monotonic()
+        while (waited := time.monotonic() - start) < _EXIT_SECONDS:
+            self._pump(0.02)
+            if waited >= _SETTLE_SECONDS and all(
+                rank.exit_status() is not None for rank in self._ranks if rank.ended_at
+            ):
+                break
+        self._pump(0)
+
+    def _read_output(self, rank: RankProcess) -> None:
+        lines = rank.read_lines()
+        if lines is None:
+            self._selector.unregister(rank.output)
+        for line in lines or []:
+            self._emit(LogLine(rank.rank, *_classify(line)))
+
+    def _read_reports(self, rank: RankProcess) -> None:
+        try:
+            reports = rank.channel.receive_ready()
+        except PeerGoneError:
+            self._selector.unregister(rank.channel.connection)
+            rank.ended_at = rank.ended_at or time.monotonic()
+            return
+        for report in reports:
+            self._watchdog.progress()
+            self._handle(rank, report)
+
+    def _handle(self, rank: RankProcess, report: Report) -> None:
+        match report:
+            case StepDone() | Bandwidth():
+                self._client.deliver(rank.rank, report)
+            case Progress(phase, done, total):
+                rank.phase = phase
+                self._emit(RankProgress(rank.rank, rank.process.pid, phase, done, total))
+                if all(each.phase == "ready" and not each.ended_at for each in self._ranks):
+                    self._client.attach(self._ranks[0])
+                    self._on_ready()
+            case Finding(problem):
+                self._emit(Notice(problem))
+            case Crash():
+                rank.crash, rank.ended_at = report, time.monotonic()
+                for line in report.traceback.splitlines():
+                    self._emit(LogLine(rank.rank, "error", line))
+
+
+def _classify(line: str) -> tuple[Level, str]:
+    if line.startswith("INFO "):
+        return "info", line.removeprefix("INFO ")
+    if re.search(r"error|fatal|traceback", line, re.IGNORECASE):
+        return "error", line.removeprefix("ERROR ")
+    return "warning" if "warn" in line.lower() else "info", line.removeprefix("WARNING ")

@@ -1,0 +1,50 @@
+"""The table of cosines and sines for each position, under every RoPE scaling."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tplocal.core.families.rope import DynamicScaling, LinearScaling, Llama3Scaling, LongScaling, Rope, YarnScaling
+
+
+def rotary_table(rope: Rope, context: int, device: torch.device) -> Tensor:
+    """[context, rope.dim] in float32: cosines, then sines."""
+    angles = torch.arange(context, device=device).float().outer(frequencies(rope, context).to(device))
+    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.amplitude)
+
+
+def frequencies(rope: Rope, context: int) -> Tensor:
+    """Radians per position for each pair of channels.
+
+    The dynamic and long scalings depend on the sequence's length. They are fixed here at the planned
+    context, because keys already in the cache cannot be rotated again when a sequence grows.
+    """
+    exponents = torch.arange(0, rope.dim, 2).float() / rope.dim
+    plain: Tensor = 1 / rope.theta**exponents
+
+    def stretch(factor: float, kept: Tensor) -> Tensor:
+        return torch.lerp(plain / factor, plain, kept.clamp(0, 1))
+
+    match rope.scaling:
+        case LinearScaling(factor):
+            return plain / factor
+        case DynamicScaling(factor, trained) if context > trained:
+            growth = (1 + factor * (context / trained - 1)) ** (rope.dim / (rope.dim - 2))
+            stretched: Tensor = 1 / (rope.theta * growth) ** exponents
+            return stretched
+        case Llama3Scaling(factor, trained, low_turns, high_turns):
+            turns = plain * trained / math.tau
+            return stretch(factor, (turns - low_turns) / max(high_turns - low_turns, 1e-9))
+        case YarnScaling(factor, trained, slow_turns, fast_turns, truncate):
+            # The pairs that make so many turns within the trained context.
+            first, last = (
+                rope.dim / 2 * math.log(trained / (turns * math.tau), rope.theta) for turns in (fast_turns, slow_turns)
+            )
+            if truncate:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, rope.dim - 1)
+            return stretch(factor, 1 - (torch.arange(rope.dim // 2) - first) / (last - first or 1e-3))
+        case LongScaling(trained, short_factors, long_factors):
+            return plain / torch.tensor(long_factors if context > trained else short_factors)
+    return plain

@@ -1,0 +1,141 @@
+"""Everything that crosses a socket between the launcher and the ranks."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tplocal.core.checkpoint.headers import StoredTensor
+from tplocal.core.errors import Problem
+from tplocal.core.families.description import ModelDescription
+from tplocal.core.families.shard import Shard
+from tplocal.core.plan.capacity import Capacity
+from tplocal.core.sampling import Sampling
+from tplocal.core.settings import Dtype
+
+Phase = Literal["starting", "checking", "connecting", "loading", "warming up", "ready"]
+FinishReason = Literal["stop", "length", "cancelled"]
+
+# Stands for the token that the previous step sampled for this slot, which is still on the device.
+LAST_SAMPLED = -1
+
+
+# From the launcher to a rank.
+
+
+class Assignment(Struct, kw_only=True, tag=True):
+    """A rank's first message."""
+
+    rank: int
+    gpu_uuid: str | None
+    threads: int
+    model: ModelDescription
+    shard: Shard
+    vocabulary_sizes: list[int]  # of every rank
+    tensors: dict[str, StoredTensor] | None  # None asks for random weights
+    dtype: Dtype
+    capacity: Capacity
+    scratch_bytes: int
+    pinned_memory: bool
+    rendezvous_fd: int
+    step_fds: list[int]  # rank 0 has one for each other rank, and those have one for rank 0
+
+    @property
+    def world_size(self) -> int:
+        return len(self.vocabulary_sizes)
+
+
+class Submit(Struct, tag=True):
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    seed: int
+    max_tokens: int
+    stop_tokens: frozenset[int]
+
+
+class Cancel(Struct, tag=True):
+    id: int
+
+
+class MeasureBandwidth(Struct, tag=True):
+    """Rank 0 passes this on, and every rank answers with `Bandwidth`."""
+
+
+Command = Submit | Cancel | MeasureBandwidth
+
+
+# From rank 0 to the other ranks.
+
+
+class Piece(Struct, array_like=True):
+    """Consecutive tokens of one sequence, and the pages that its slot gained."""
+
+    slot: int
+    start: int
+    tokens: list[int]
+    samples: bool
+    first_new_page: int
+    new_pages: list[int]
+
+
+class Step(Struct, tag=True):
+    """One forward pass. Pieces of a single token come first."""
+
+    pieces: list[Piece]
+
+
+Order = Step | MeasureBandwidth
+
+
+# From a rank to the launcher.
+
+
+class Progress(Struct, tag=True):
+    phase: Phase
+    done: int = 0
+    total: int = 0
+
+
+class Choice(Struct, array_like=True):
+    token: int
+    logprobs: list[tuple[int, float]] | None = None  # likeliest first
+
+
+class Output(Struct, array_like=True):
+    id: int
+    choice: Choice
+    finish: FinishReason | None
+    reused_tokens: int
+
+
+class Load(Struct, frozen=True, array_like=True):
+    running: int
+    waiting: int
+    held_pages: int
+    total_pages: int
+    preemptions: int
+
+
+class StepDone(Struct, tag=True):
+    outputs: list[Output]
+    load: Load
+
+
+class Bandwidth(Struct, tag=True):
+    bytes_per_second: float
+
+
+class Finding(Struct, tag=True):
+    problem: Problem
+
+
+class Crash(Struct, tag=True):
+    """A rank's last message. `code` and `remedy` are set where the rank itself knows the cause."""
+
+    summary: str
+    traceback: str
+    code: str = ""
+    remedy: str = ""
+
+
+Report = Progress | StepDone | Bandwidth | Finding | Crash

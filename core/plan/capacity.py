@@ -1,0 +1,39 @@
+"""The limits that the planner sets and that the scheduler and the ranks keep to."""
+
+from msgspec import Struct
+
+from tplocal.core.scheduling.pages import PAGE_TOKENS
+from tplocal.core.units import MIB, ceil_div
+
+# Tensors are placed in their arena at multiples of this.
+ALIGNMENT_BYTES = 256
+# Sampling sorts this many rows of logits at a time, which bounds its working memory.
+SAMPLING_ROWS = 8
+# For the same reason, plain attention masks this many queries at a time,
+MASK_ROWS = 256
+# and goes head by head where all heads together have more keys than this.
+GATHERED_KEYS = 65_536
+# The loader holds at most one block for each thread in host memory.
+READ_BLOCK_BYTES = 16 * MIB
+READ_THREADS = 8
+
+
+class Capacity(Struct, frozen=True, kw_only=True):
+    context: int
+    pages: int  # the padding page included
+    max_batch: int
+    chunk_tokens: int  # the most tokens in one step; at least `max_batch`
+
+    @property
+    def cache_tokens(self) -> int:
+        return (self.pages - 1) * PAGE_TOKENS
+
+    @property
+    def pages_per_sequence(self) -> int:
+        return ceil_div(self.context, PAGE_TOKENS)
+
+    @property
+    def graph_batches(self) -> list[int]:
+        """The batch sizes that get a CUDA graph. A decoding step is padded to the next one."""
+        sizes = (1, 2, 4, 8, 16, 24, 32, *range(48, self.max_batch, 16))
+        return [*(size for size in sizes if size < self.max_batch), self.max_batch]

@@ -1,0 +1,90 @@
+"""Which cards the user picked, and which of them suit each tensor-parallel size."""
+
+from collections.abc import Sequence
+
+from tplocal.core.errors import InputError
+from tplocal.core.families.weights import parameter_count
+from tplocal.core.hardware.machine import Gpu, Machine
+from tplocal.core.hardware.visible import with_uuid_prefix
+from tplocal.core.plan import speed
+from tplocal.core.plan.layout import Goal, Layout, fit
+from tplocal.core.plan.links import fabric_of
+from tplocal.core.settings import Settings
+
+
+def pick_gpus(machine: Machine, settings: Settings) -> list[Gpu]:
+    """Empty for the CPU. With `--share-gpu` a card may appear more than once."""
+    if isinstance(settings.gpus, str):
+        return list(machine.gpus) if settings.gpus == "all" else []
+    picked = [_find(machine, name) for name in settings.gpus]
+    if not settings.share_gpu and (twice := next((gpu for gpu in picked if picked.count(gpu) > 1), None)):
+        raise InputError(
+            f"GPU {twice.index} is named twice.",
+            "Name each card once. To test several ranks on one card, add --share-gpu.",
+            code="duplicate-gpu",
+        )
+    return picked
+
+
+def _find(machine: Machine, name: str) -> Gpu:
+    if name.isdecimal():
+        found = [gpu for gpu in machine.gpus if gpu.index == int(name)]
+    else:
+        found = with_uuid_prefix(machine.gpus, name)
+    if len(found) == 1:
+        return found[0]
+    if found:
+        uuids = ", ".join(gpu.uuid for gpu in found)
+        raise InputError(f"{name} matches several GPUs.", f"Use one of: {uuids}", code="missing-gpu")
+    cards = ", ".join(f"{gpu.index} ({gpu.short_name})" for gpu in machine.gpus)
+    remedy = f"Choose from {cards}, or use --gpus all." if cards else "No GPU was found; use --gpus cpu."
+    reasons = "".join(f" {problem.message}" for problem in machine.problems)
+    raise InputError(f"There is no GPU {name} on {machine.name}.{reasons}", remedy, code="missing-gpu")
+
+
+class CardChooser:
+    """Trying every subset takes too long, so sets are grown from each card by adding its best partner."""
+
+    def __init__(self, goal: Goal, gpus: Sequence[Gpu]) -> None:
+        self._goal = goal
+        self._gpus = list(gpus)
+        self._model_bytes = parameter_count(goal.model) * goal.dtype_bytes
+        # MIG slices cannot reach each other.
+        whole = [gpu for gpu in gpus if not gpu.mig]
+        self._orders = [self._grown(seed, whole) for seed in whole]
+        self._orders.append(sorted(whole, key=lambda gpu: -gpu.free_bytes))
+        self.largest_tp = max(1, len(whole))
+
+    def best_layout(self, tp: int) -> Layout:
+        """On the fastest cards that reach the context, or else on those that reach the most."""
+        sets = [[gpu] for gpu in self._gpus] if tp == 1 else [order[:tp] for order in self._orders]
+        layouts: list[Layout] = []
+        most_memory = -1
+        for cards in sorted(sets, key=self._cost):
+            # Slower cards are only worth a try if they hold more.
+            if (memory := sum(gpu.free_bytes for gpu in cards)) > most_memory:
+                most_memory = memory
+                layouts.append(fit(self._goal, sorted(cards, key=self._gpus.index)))
+                if layouts[-1].context == self._goal.context:
+                    break
+        return best_of(layouts)
+
+    def _grown(self, seed: Gpu, gpus: list[Gpu]) -> list[Gpu]:
+        order = [seed]
+        while others := [gpu for gpu in gpus if gpu not in order]:
+            order.append(min(others, key=lambda gpu: self._cost([*order, gpu])))
+        return order
+
+    def _cost(self, cards: Sequence[Gpu]) -> tuple[float, int]:
+        goal = self._goal
+        # A card that others have filled can hold only a sliver of the model, whatever its bandwidth.
+        even_share = self._model_bytes / len(cards)
+        rates = zip(speed.bandwidths(goal.machine, cards), cards, strict=True)
+        rate = sum(rate * min(1.0, (gpu.free_bytes + 1) / even_share) for rate, gpu in rates)
+        talking = speed.talking_seconds(goal.model, fabric_of(goal.machine, cards), goal.dtype_bytes)
+        return round(self._model_bytes / rate + talking, 9), -sum(gpu.free_bytes for gpu in cards)
+
+
+def best_of(layouts: Sequence[Layout]) -> Layout:
+    """Contexts are capped at the one asked for, so all layouts that reach it compete on speed."""
+    return max(layouts, key=lambda layout: (layout.context, -layout.shortfall_bytes, layout.tokens_per_second))

@@ -1,0 +1,169 @@
+"""A plan in words: why this size, why a card is idle, and what stands in the way."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import msgspec
+
+from tplocal.core.errors import Problem
+from tplocal.core.hardware.machine import Gpu, Machine
+from tplocal.core.hardware.torch_build import build_problems, can_run
+from tplocal.core.plan.layout import Goal, Layout, fit
+from tplocal.core.plan.plan import IdleGpu, Need, Plan
+from tplocal.core.settings import Settings
+from tplocal.core.units import GIB, ceil_div, counted, format_bytes
+
+_SEVERITIES = ("error", "warning", "info")
+
+
+def reason(layout: Layout, options: Sequence[Layout], context: int, *, forced: bool) -> str:
+    if forced:
+        return "as asked"
+    if len(options) == 1:
+        return "one card" if layout.gpus else "one rank uses every core"
+    if not layout.fits:
+        return "the closest to fitting"
+    if layout.context < context:
+        return f"no size reaches {context:,} tokens, and this one comes closest"
+    return f"the fastest that reaches {context:,} tokens"
+
+
+def idle_gpus(
+    machine: Machine, picked: Sequence[Gpu], layout: Layout, options: Sequence[Layout], *, forced: bool
+) -> list[IdleGpu]:
+    def why(gpu: Gpu) -> str:
+        if not can_run(machine, gpu):
+            return "torch has no kernels for it"
+        if forced:
+            return f"TP {layout.tp} was asked for, and the cards in use suit it best"
+        larger = next((option for option in options if option.tp > layout.tp and gpu in option.gpus), None)
+        if larger is None:
+            return "MIG slices cannot work together" if gpu.mig or layout.gpus[0].mig else "the model has too few heads"
+        if not larger.fits:
+            return f"with it, TP {larger.tp} is {format_bytes(larger.shortfall_bytes)} short"
+        if larger.context < layout.context:
+            return f"with it, TP {larger.tp} reaches only {larger.context:,} tokens"
+        return (
+            f"with it, TP {larger.tp} is predicted to be slower "
+            f"({larger.tokens_per_second:.1f} against {layout.tokens_per_second:.1f} tok/s)"
+        )
+
+    return [IdleGpu(gpu, why(gpu)) for gpu in picked if gpu not in layout.gpus]
+
+
+def problems(plan: Plan, settings: Settings, goal: Goal) -> list[Problem]:
+    found = [
+        *(plan.machine.problems if settings.gpus != "cpu" else ()),
+        *_memory_problems(plan, settings, goal),
+        *build_problems(plan.machine, plan.layout.gpus),
+        *_host_problems(plan),
+        *_device_problems(plan, settings),
+    ]
+    return sorted(found, key=lambda problem: _SEVERITIES.index(problem.severity))
+
+
+def _memory_problems(plan: Plan, settings: Settings, goal: Goal) -> Iterator[Problem]:
+    layout = plan.layout
+    if not layout.fits:
+        where = f"on {counted(len(set(layout.gpus)), 'GPU')}" if layout.gpus else "in RAM"
+        weights = format_bytes(sum(rank.memory.weights for rank in layout.ranks))
+        message = (
+            f"The model does not fit {where}: it is {format_bytes(layout.shortfall_bytes)} short, "
+            f"with {weights} of weights in {plan.dtype} and a context of only {layout.capacity.context:,} tokens."
+        )
+        yield Problem("does-not-fit", "error", message, " ".join(_ways_to_fit(plan, settings, goal)))
+        return
+    if layout.context < goal.context:
+        message = f"There is memory for a context of {layout.context:,} tokens, not {goal.context:,}."
+        longer = max(plan.options, key=lambda option: option.context)
+        remedy = "Free memory or add a card for more."
+        if longer.context > layout.context:
+            remedy = f"--tp {longer.tp} reaches {longer.context:,}."
+        yield Problem("context-reduced", "warning" if settings.context else "info", message, remedy)
+    elif settings.cache and layout.capacity.cache_tokens < settings.cache:
+        message = f"There is memory for a cache of {layout.capacity.cache_tokens:,} tokens, not {settings.cache:,}."
+        yield Problem("cache-reduced", "warning", message)
+
+
+def _ways_to_fit(plan: Plan, settings: Settings, goal: Goal) -> Iterator[str]:
+    layout, free_goal = plan.layout, replace(goal, split=None)
+    cards = [rank.gpu for rank in layout.ranks]
+    if goal.split and fit(free_goal, cards).fits:
+        yield "It fits without --split."
+    if goal.dtype_bytes > 2 and fit(replace(goal, dtype_bytes=2), cards).fits:
+        yield "It fits with --dtype bfloat16."
+    if fitting := next((option for option in plan.options if option.fits), None):
+        yield f"It fits with --tp {fitting.tp}."
+        return
+    if layout.gpus:
+        everything = [gpu for gpu in plan.machine.gpus if not gpu.mig][: goal.model.max_ranks]
+        if len(everything) > layout.tp and fit(free_goal, everything).fits:
+            yield "It fits with --gpus all."
+            return
+        emptied = [msgspec.structs.replace(gpu, free_bytes=gpu.total_bytes * 99 // 100) for gpu in layout.gpus]
+        if fit(goal, emptied).fits:
+            names = {holder.name or f"pid {holder.pid}" for gpu in layout.gpus for holder in gpu.holders}
+            yield f"It fits if other programs give up their GPU memory{_listed(sorted(names))}."
+        largest = max(emptied, key=lambda gpu: gpu.total_bytes)
+        for extra in range(1, min(8, goal.model.max_ranks - layout.tp) + 1):
+            added = [msgspec.structs.replace(largest, uuid=str(place)) for place in range(extra)]
+            if fit(free_goal, [*layout.gpus, *added]).fits:
+                yield f"It would fit with {extra} more {largest.short_name}."
+                break
+    weights = sum(rank.memory.weights for rank in layout.ranks)
+    affordable = plan.parameters * (1 - layout.shortfall_bytes / weights)
+    if affordable >= 1e8:
+        yield f"A model of up to about {affordable // 1e8 / 10:g}B parameters fits here."
+    else:
+        yield "Close the programs that hold the memory."
+
+
+def _listed(names: list[str]) -> str:
+    return f" ({', '.join(names)})" if names else ""
+
+
+def _host_problems(plan: Plan) -> Iterator[Problem]:
+    if plan.host_ram.short and plan.layout.fits:
+        yield Problem(
+            "host-ram-short",
+            "error",
+            f"Host RAM is {_shortage(plan.host_ram)}.",
+            "Close other programs, use fewer ranks, or give the container "
+            f"--memory={ceil_div(plan.host_ram.need_bytes, GIB) + 1}g.",
+        )
+    if plan.shm.short:
+        yield Problem(
+            "shm-short",
+            "warning",
+            f"/dev/shm is {_shortage(plan.shm)}, so the ranks do without it, which is slower.",
+            f"Start the container with {plan.layout.fabric.shm_flag}.",
+        )
+    if plan.disk and plan.disk.short:
+        yield Problem(
+            "disk-full",
+            "error",
+            f"The disk that holds the model cache is {_shortage(plan.disk)}.",
+            "Make room there, or choose another place: export HF_HOME=/some/large/disk",
+        )
+
+
+def _shortage(need: Need) -> str:
+    missing, needed, free = map(format_bytes, (need.need_bytes - need.have_bytes, need.need_bytes, need.have_bytes))
+    return f"{missing} short ({needed} needed, {free} free)"
+
+
+def _device_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:
+    layout = plan.layout
+    if not layout.gpus and settings.gpus != "cpu" and not any(p.severity == "error" for p in plan.machine.problems):
+        yield Problem("no-gpu", "info", "No GPU was found, so the model runs on the CPU.")
+    if old := next((gpu for gpu in layout.gpus if gpu.below((8, 0))), None):
+        card = f"GPU {old.index} ({old.short_name})"
+        if plan.dtype == "bfloat16":
+            yield Problem("no-bfloat16", "error", f"{card} cannot compute in bfloat16.", "Use --dtype float16.")
+        message = f"{card} is older than Ampere, so the model runs in plain torch, slower than predicted."
+        yield Problem("no-triton", "warning", message)
+    if layout.fabric.shared_card:
+        yield Problem("shared-gpu", "warning", "Ranks share a card. That tests correctness, and is very slow.")
+    if plan.checkpoint.model.dtype == "float32" and plan.dtype != "float32" and not settings.dtype:
+        message = f"The checkpoint is float32 and runs in {plan.dtype}."
+        yield Problem("dtype-lowered", "info", message, "--dtype float32 keeps its precision, in twice the memory.")

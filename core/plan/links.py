@@ -1,0 +1,90 @@
+"""What it costs a set of cards to talk: time for an all-reduce, and memory for NCCL's buffers."""
+
+from collections.abc import Sequence
+from itertools import combinations
+
+from msgspec import Struct
+
+from tplocal.core.hardware.machine import Gpu, Link, Machine
+from tplocal.core.units import GIB, MIB, ceil_div
+
+# A small all-reduce costs a fixed time and a time for each further rank. docs/planning.md has the fit.
+_LATENCY_SECONDS: dict[Link, tuple[float, float]] = {
+    "nvlink": (10e-6, 1e-6),
+    "p2p": (15e-6, 3e-6),
+    "pcie": (28e-6, 6e-6),
+}
+_ACROSS_SOCKETS = 1.5
+# Ranks that share a card take turns on it, a time slice for each hop.
+_SHARED_CARD_SECONDS = 4.5e-3
+_GLOO_SECONDS = 200e-6
+_NVLINK_BYTES_PER_SECOND = 50e9
+_PCIE_3_LANE_BYTES_PER_SECOND = 0.75e9
+
+# A channel has a ring and a tree connection of 9.2 MiB each way; the proxy's pool is fixed.
+_CHANNEL_BYTES = 28 * MIB
+_PROXY_BYTES = 33 * MIB
+
+
+class Fabric(Struct, frozen=True):
+    """The slowest link among some ranks, which sets the pace for all."""
+
+    ranks: int
+    link: Link | None = None  # None on the CPU, and for a single rank
+    across_sockets: bool = False
+    shared_card: bool = False
+    bytes_per_second: float = 2e9
+
+    @property
+    def channels(self) -> int:
+        """NCCL is held to this many, which is what makes its memory predictable."""
+        return 16 if self.link == "nvlink" else 4
+
+    @property
+    def buffer_bytes(self) -> int:
+        """For each rank."""
+        return self.channels * _CHANNEL_BYTES if self.link else 0
+
+    @property
+    def shm_bytes(self) -> int:
+        if self.link is None:
+            return 0
+        through_host = self.link == "pcie" and not self.shared_card
+        return self.ranks * (_PROXY_BYTES + through_host * self.buffer_bytes)
+
+    @property
+    def shm_flag(self) -> str:
+        """Docker's option, with room to spare."""
+        return f"--shm-size={max(1, ceil_div(self.shm_bytes * 3 // 2, GIB))}g"
+
+    def all_reduce_seconds(self, message_bytes: int) -> float:
+        if self.ranks == 1:
+            return 0.0
+        if self.link is None or self.shared_card:
+            return (self.ranks - 1) * (_SHARED_CARD_SECONDS if self.shared_card else _GLOO_SECONDS)
+        fixed, per_rank = _LATENCY_SECONDS[self.link]
+        transfer = 2 * (self.ranks - 1) / self.ranks * message_bytes / self.bytes_per_second
+        return (fixed + per_rank * (self.ranks - 1) + transfer) * (_ACROSS_SOCKETS if self.across_sockets else 1)
+
+    def describe(self) -> str:
+        if self.link is None or self.shared_card:
+            return "one shared card" if self.shared_card else "-"
+        name = {"nvlink": "NVLink", "p2p": "PCIe peer-to-peer", "pcie": "PCIe"}[self.link]
+        return f"{name}, across sockets" if self.across_sockets else name
+
+
+def fabric_of(machine: Machine, gpus: Sequence[Gpu | None]) -> Fabric:
+    cards = [gpu for gpu in gpus if gpu]
+    if len(cards) < 2:
+        return Fabric(len(gpus))
+    links = {machine.link(first, second) for first, second in combinations(cards, 2)}
+    if links == {"nvlink"}:
+        return Fabric(len(cards), "nvlink", bytes_per_second=_NVLINK_BYTES_PER_SECOND)
+    lanes = min((gpu.pcie_width or 16) * 2.0 ** ((gpu.pcie_generation or 4) - 3) for gpu in cards)
+    return Fabric(
+        len(cards),
+        "pcie" if "pcie" in links else "p2p",
+        across_sockets=len({gpu.numa for gpu in cards} - {None}) > 1,
+        shared_card=len({gpu.uuid for gpu in cards}) < len(cards),
+        bytes_per_second=lanes * _PCIE_3_LANE_BYTES_PER_SECOND,
+    )

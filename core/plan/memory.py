@@ -1,0 +1,109 @@
+"""What one rank needs. Weights and cache are exact; the rest are upper bounds, see docs/planning.md."""
+
+from msgspec import Struct
+
+from tplocal.core.families.description import ModelDescription
+from tplocal.core.families.shard import Shard
+from tplocal.core.families.weights import shard_elements
+from tplocal.core.hardware.machine import Gpu
+from tplocal.core.plan.capacity import GATHERED_KEYS, MASK_ROWS, SAMPLING_ROWS, Capacity
+from tplocal.core.plan.links import Fabric
+from tplocal.core.scheduling.pages import PAGE_TOKENS
+from tplocal.core.units import MIB, round_up
+
+# The CUDA context, the kernels that get loaded, cuBLAS's workspace and the allocator's small blocks.
+_CUDA_BYTES = 850 * MIB
+_NCCL_BYTES = 250 * MIB
+_GRAPH_LAYER_BYTES = 128 * 1024
+_GRAPH_POOL_BYTES = 48 * MIB
+# Sorting takes keys and indices twice over, and penalties take a few copies of the scores.
+_SAMPLING_BYTES_PER_LOGIT = 56
+_FRAGMENTATION = 1.2
+
+# Resident memory on the host.
+LAUNCHER_BYTES = 250 * MIB
+GPU_RANK_HOST_BYTES = 1900 * MIB
+NCCL_HOST_BYTES = 600 * MIB
+_CPU_RANK_BYTES = 400 * MIB
+
+
+class RankMemory(Struct, frozen=True, kw_only=True):
+    weights: int
+    cache: int
+    scratch: int  # activations, logits and sampling in the largest step
+    tables: int  # positions, pages and penalty counts
+    graphs: int
+    overhead: int
+
+    @property
+    def working(self) -> int:
+        return self.scratch + self.tables
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.working + self.graphs + self.overhead
+
+
+def headroom_bytes(gpu: Gpu) -> int:
+    """Left free on every card, for the driver's reserve and for a desktop that grows."""
+    return max(384 * MIB, gpu.total_bytes * 3 // 200)
+
+
+class Footprint:
+    """A shard summed once, so that trying many contexts is cheap."""
+
+    def __init__(
+        self, model: ModelDescription, shard: Shard, dtype_bytes: int, *, on_gpu: bool, leader: bool, fabric: Fabric
+    ) -> None:
+        self._model = model
+        self._dtype_bytes = dtype_bytes
+        self._on_gpu = on_gpu
+        self._leader = leader
+        self._fabric = fabric
+        self.weights = shard_elements(model, shard) * dtype_bytes
+        mixers = [(layer.token_mixer, spans) for layer, spans in zip(model.layers, shard.layers, strict=True)]
+        self.cache_per_token = sum(2 * spans.kv_heads.size * mixer.head_dim for mixer, spans in mixers) * dtype_bytes
+        self._head_dim = max(mixer.head_dim for mixer, _ in mixers)
+        self._kv_heads = max(spans.kv_heads.size for spans in shard.layers)
+        self._heads = max(spans.query_heads.size for spans in shard.layers)
+        self._channels = max(spans.channels.size for spans in shard.layers)
+        self._rope_width = sum(rope.dim for rope in {mixer.rope for mixer, _ in mixers})
+
+    def memory(self, capacity: Capacity) -> RankMemory:
+        model, batch = self._model, capacity.max_batch
+        tables = 4 * (capacity.context * self._rope_width + (batch + 1) * capacity.pages_per_sequence)
+        graphs, overhead = 0, _CPU_RANK_BYTES
+        if self._on_gpu:
+            launches = len(capacity.graph_batches) * len(model.layers) * _GRAPH_LAYER_BYTES
+            graphs = _GRAPH_POOL_BYTES + launches + self._activations(batch) + 2 * self._logits(batch)
+            overhead = _CUDA_BYTES + (_NCCL_BYTES + self._fabric.buffer_bytes if self._fabric.link else 0)
+        return RankMemory(
+            weights=self.weights,
+            cache=capacity.pages * PAGE_TOKENS * self.cache_per_token,
+            scratch=self._scratch(capacity),
+            tables=tables + self._leader * 4 * batch * model.vocabulary,
+            graphs=graphs,
+            overhead=overhead,
+        )
+
+    def _scratch(self, capacity: Capacity) -> int:
+        # The plain kernels need the most, and a rank may have to fall back on them.
+        keys = min(capacity.context * self._kv_heads, max(capacity.context, GATHERED_KEYS))
+        history = 2 * keys * self._head_dim * self._dtype_bytes
+        mask = min(MASK_ROWS, capacity.context) * capacity.context * (1 + 2 * self._dtype_bytes)
+        forward = self._activations(capacity.chunk_tokens, history + mask)
+        sampling = self._leader * min(SAMPLING_ROWS, capacity.max_batch) * self._model.vocabulary
+        choosing = self._logits(capacity.max_batch) + sampling * _SAMPLING_BYTES_PER_LOGIT
+        return round_up(int(max(forward, choosing) * _FRAGMENTATION), 2 * MIB)
+
+    def _activations(self, rows: int, attention_extra: int = 0) -> int:
+        stream = 4 * self._model.hidden * self._dtype_bytes
+        norm = 2 * self._model.hidden * 4
+        attention = 4 * (self._heads + self._kv_heads) * self._head_dim * self._dtype_bytes
+        mlp = 3 * self._channels * self._dtype_bytes
+        return rows * stream + max(rows * norm, rows * attention + attention_extra, rows * mlp)
+
+    def _logits(self, rows: int) -> int:
+        # Joining pads each rank's columns to the widest, which can be nearly the whole vocabulary.
+        copies = 1 if self._fabric.ranks == 1 else 4
+        return copies * rows * self._model.vocabulary * self._dtype_bytes

@@ -1,0 +1,96 @@
+"""The planner's answer."""
+
+from dataclasses import dataclass
+
+from tplocal.core.checkpoint.checkpoint import Checkpoint
+from tplocal.core.errors import Problem
+from tplocal.core.hardware.machine import Gpu, Machine
+from tplocal.core.plan.layout import Layout
+from tplocal.core.settings import Dtype
+
+
+@dataclass(frozen=True)
+class Need:
+    need_bytes: int
+    have_bytes: int
+
+    @property
+    def short(self) -> bool:
+        return self.need_bytes > self.have_bytes
+
+
+@dataclass(frozen=True)
+class IdleGpu:
+    gpu: Gpu
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    checkpoint: Checkpoint
+    machine: Machine
+    dtype: Dtype
+    parameters: int
+    layout: Layout
+    reason: str  # why this layout
+    options: list[Layout]  # one for each tensor-parallel size, `layout` among them
+    idle: list[IdleGpu]
+    host_ram: Need
+    shm: Need
+    disk: Need | None  # None when there is nothing to download, or for another machine
+    problems: list[Problem]
+
+    @property
+    def fits(self) -> bool:
+        return self.layout.fits and not self.host_ram.short
+
+    @property
+    def obstacle(self) -> Problem | None:
+        return next((problem for problem in self.problems if problem.severity == "error"), None)
+
+    def as_json(self) -> dict[str, object]:
+        layout = self.layout
+        return {
+            "fits": self.fits,
+            "model": self.checkpoint.name,
+            "family": self.checkpoint.model.family,
+            "dtype": self.dtype,
+            "parameters": self.parameters,
+            **_summary(layout),
+            "cache_tokens": layout.capacity.cache_tokens if layout.fits else 0,
+            "max_batch": layout.capacity.max_batch,
+            "reason": self.reason,
+            "ranks": [
+                {
+                    "gpu": rank.gpu.index if rank.gpu else None,
+                    "uuid": rank.gpu.uuid if rank.gpu else None,
+                    "share": round(rank.share, 4),
+                    "weights_bytes": rank.memory.weights,
+                    "cache_bytes": rank.memory.cache,
+                    "working_bytes": rank.memory.working,
+                    "graphs_bytes": rank.memory.graphs,
+                    "overhead_bytes": rank.memory.overhead,
+                    "total_bytes": rank.memory.total,
+                    "free_bytes": rank.free_bytes,
+                }
+                for rank in layout.ranks
+            ],
+            "options": [{"fits": option.fits, **_summary(option)} for option in self.options],
+            "idle": [{"gpu": idle.gpu.index, "reason": idle.reason} for idle in self.idle],
+            "host_ram": vars(self.host_ram),
+            "shm": vars(self.shm),
+            "disk": vars(self.disk) if self.disk else None,
+            "problems": [
+                {name: getattr(problem, name) for name in problem.__struct_fields__} for problem in self.problems
+            ],
+        }
+
+
+def _summary(layout: Layout) -> dict[str, object]:
+    return {
+        "tp": layout.tp,
+        "gpus": [gpu.index for gpu in layout.gpus],
+        "context": layout.context,
+        "tokens_per_second": round(layout.tokens_per_second, 2),
+        "shortfall_bytes": layout.shortfall_bytes,
+    }

@@ -1,0 +1,53 @@
+"""The predicted rate of one stream: bytes over bandwidth, plus launches, plus all-reduces."""
+
+from collections.abc import Sequence
+
+from tplocal.core.families.description import ModelDescription
+from tplocal.core.families.shard import Shard
+from tplocal.core.families.weights import mixer_elements
+from tplocal.core.hardware.machine import Gpu, Machine
+from tplocal.core.plan.links import Fabric
+
+# The share of a card's rated bandwidth that the products reach, and a layer's small kernels.
+_EFFICIENCY = 0.87
+_GPU_LAYER_SECONDS = 40e-6
+_CPU_LAYER_SECONDS = 400e-6
+_UNKNOWN_GPU_GB_S = 250.0
+_CORE_GB_S, _HOST_GB_S = 10.0, 50.0
+
+
+def bandwidths(machine: Machine, gpus: Sequence[Gpu | None]) -> list[float]:
+    """The bytes a second that each rank can count on. Ranks on one device divide it."""
+    host = min(machine.cpus * _CORE_GB_S, _HOST_GB_S)
+    slowest = min((gpu.bandwidth_gb_s for gpu in gpus if gpu and gpu.bandwidth_gb_s), default=_UNKNOWN_GPU_GB_S)
+    rated = [(gpu.bandwidth_gb_s or slowest) if gpu else host for gpu in gpus]
+    return [_EFFICIENCY * 1e9 * gb_s / gpus.count(gpu) for gpu, gb_s in zip(gpus, rated, strict=True)]
+
+
+def read_elements(model: ModelDescription, shard: Shard) -> list[int]:
+    """The weights that a rank reads for one token, in stages with a collective after each.
+
+    The embedding is left out, since a token reads one row of it.
+    """
+    mixers = [elements for pair in map(mixer_elements, model.layers, shard.layers) for elements in pair]
+    return [*mixers, shard.outer.vocabulary.size * model.hidden]
+
+
+def step_seconds(
+    model: ModelDescription,
+    shards: Sequence[Shard],
+    rates: Sequence[float],
+    fabric: Fabric,
+    dtype_bytes: int,
+    on_gpu: bool,
+) -> float:
+    stages = zip(*(read_elements(model, shard) for shard in shards), strict=True)
+    reading = sum(max(size * dtype_bytes / rate for size, rate in zip(stage, rates, strict=True)) for stage in stages)
+    launches = len(model.layers) * (_GPU_LAYER_SECONDS if on_gpu else _CPU_LAYER_SECONDS)
+    return reading + launches + talking_seconds(model, fabric, dtype_bytes)
+
+
+def talking_seconds(model: ModelDescription, fabric: Fabric, dtype_bytes: int) -> float:
+    """Two all-reduces a layer, one for the embedding, the logits, and the sampled token."""
+    small = fabric.all_reduce_seconds(model.hidden * dtype_bytes)
+    return (2 * len(model.layers) + 2) * small + fabric.all_reduce_seconds(model.vocabulary * dtype_bytes // 2)

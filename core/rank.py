@@ -1,0 +1,73 @@
+"""A rank's entry point: `python -P -m tplocal.core.rank LAUNCHER_PID CONTROL_FD STACK_FD`."""
+
+import ctypes
+import faulthandler
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from typing import NoReturn
+
+from tplocal.core.errors import TplocalError
+from tplocal.core.launch.channel import Channel, PeerGoneError
+from tplocal.core.messages import Assignment, Command, Crash, Order, Progress
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _die_with(launcher_pid: int) -> None:
+    """The kernel delivers this signal even to a rank that is stopped or stuck in native code."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != launcher_pid:
+        os._exit(1)
+
+
+def _serve(assignment: Assignment, launcher: Channel[Command]) -> NoReturn:
+    # Importing torch takes seconds and can fail, so it waits until a failure can be reported.
+    from tplocal.core.engine.engine import Engine
+    from tplocal.core.engine.serving import Leader, follow
+
+    peers: list[Channel[Order]] = [Channel(socket.socket(fileno=fd), Order) for fd in assignment.step_fds]
+    engine = Engine(assignment, launcher.send)
+    # A full collection over torch's million objects would pause decoding for a tenth of a second.
+    gc.freeze()
+    launcher.send(Progress("ready"))
+    if assignment.rank == 0:
+        Leader(engine, launcher, peers).run()
+    follow(engine, launcher, peers[0])
+
+
+def _crash(error: BaseException) -> Crash:
+    trace = "".join(traceback.format_exception(error))
+    if isinstance(error, TplocalError):
+        return Crash(error.message, trace, error.code, error.remedy)
+    if isinstance(error, PeerGoneError):
+        return Crash("Another rank went away.", trace, "peer-gone")
+    return Crash(f"{type(error).__name__}: {error}", trace)
+
+
+def main() -> NoReturn:
+    launcher_pid, control_fd, stack_fd = map(int, sys.argv[1:])
+    _die_with(launcher_pid)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1, stack_fd)
+    logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(message)s", force=True)
+    logging.getLogger("tplocal").setLevel(logging.INFO)
+    connection = socket.socket(fileno=control_fd)
+    launcher: Channel[Command] = Channel(connection, Command)
+    try:
+        # The launcher sends nothing more until this rank is ready, so the two readers cannot clash.
+        _serve(Channel[Assignment](connection, Assignment).receive(), launcher)
+    except BaseException as error:
+        with suppress(PeerGoneError):
+            launcher.send(_crash(error))
+    # An orderly exit would wait for collectives that can no longer finish.
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Which tokens run in which step, and which cache pages hold them. No tensors here."""

@@ -1,0 +1,162 @@
+"""Continuous batching with chunked prefill, prefix reuse and pre-emption.
+
+`schedule` may run before the previous step's tokens are known. That is safe because ranks run
+steps in order: a page or slot freed now can only be reused by a later step.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from tplocal.core.messages import LAST_SAMPLED, Choice, Load, Output, Piece, Step, Submit
+from tplocal.core.plan.capacity import Capacity
+from tplocal.core.scheduling.pages import PAGE_TOKENS, PagePool
+from tplocal.core.scheduling.sequence import Sequence
+from tplocal.core.units import ceil_div
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    step: Step
+    sampling: list[Sequence]  # in the order of the step's sampling pieces
+    admitted: list[Sequence]  # these took a new slot
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity) -> None:
+        self._chunk_tokens = capacity.chunk_tokens
+        self._pool = PagePool(capacity.pages)
+        self._free_slots = list(reversed(range(capacity.max_batch)))
+        self._sequences: dict[int, Sequence] = {}
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []  # oldest first
+        self._preemptions = 0
+
+    @property
+    def idle(self) -> bool:
+        return not self._sequences
+
+    def load(self) -> Load:
+        held = self._pool.capacity - self._pool.available
+        return Load(len(self._running), len(self._waiting), held, self._pool.capacity, self._preemptions)
+
+    def add(self, request: Submit) -> None:
+        """The prompt and `max_tokens` must fit the context, and so the cache: the oldest always finishes."""
+        self._sequences[request.id] = Sequence(request)
+        self._waiting.append(self._sequences[request.id])
+
+    def cancel(self, request_id: int) -> None:
+        if sequence := self._sequences.get(request_id):
+            self._end(sequence)
+
+    def schedule(self) -> Scheduled | None:
+        budget = self._chunk_tokens
+        chosen: list[tuple[Piece, Sequence]] = []
+        admitted = []
+        preemptions = self._preemptions
+
+        # Only the newest running sequence can be part-way through its prompt, so going from the
+        # oldest serves every decoding sequence before any of the budget goes to a prompt.
+        index = 0
+        while budget:
+            if index == len(self._running):
+                if self._preemptions > preemptions or not self._admit_next():
+                    break
+                admitted.append(self._running[-1])
+            sequence = self._running[index]
+            index += 1
+            if not sequence.wants_more:
+                continue
+            if not self._grow(sequence):
+                break
+            piece = self._next_piece(sequence, budget)
+            budget -= len(piece.tokens)
+            chosen.append((piece, sequence))
+
+        if not chosen:
+            return None
+        chosen.sort(key=lambda pair: len(pair[0].tokens) > 1)
+        sampling = [sequence for piece, sequence in chosen if piece.samples]
+        return Scheduled(Step([piece for piece, _ in chosen]), sampling, admitted)
+
+    def record(self, scheduled: Scheduled, choices: list[Choice]) -> list[Output]:
+        outputs = []
+        for sequence, choice in zip(scheduled.sampling, choices, strict=True):
+            if sequence.ended:
+                continue
+            finish = sequence.append(choice.token)
+            outputs.append(Output(sequence.request.id, choice, finish, sequence.reused_tokens or 0))
+            if finish:
+                self._end(sequence)
+        return outputs
+
+    def _admit_next(self) -> bool:
+        if not self._waiting or not self._free_slots or self._waiting[0].unread:
+            return False
+        sequence = self._waiting[0]
+        reusable = []
+        # The last token always runs: its logits are needed.
+        for index in range((sequence.length - 1) // PAGE_TOKENS):
+            if (page := self._pool.find(sequence.page_key(index))) is None:
+                break
+            reusable.append(page)
+        # Pages for the whole prompt are taken now, so that a prompt is never abandoned for want of them.
+        fresh = ceil_div(sequence.length, PAGE_TOKENS) - len(reusable)
+        if fresh + sum(not self._pool.is_held(page) for page in reusable) > self._pool.available:
+            return False
+
+        for page in reusable:
+            self._pool.share(page)
+        sequence.pages = reusable + [self._pool.take() for _ in range(fresh)]
+        sequence.announced_pages = 0
+        sequence.published_pages = len(reusable)
+        sequence.scheduled = len(reusable) * PAGE_TOKENS
+        sequence.slot = self._free_slots.pop()
+        if sequence.reused_tokens is None:
+            sequence.reused_tokens = sequence.scheduled
+        self._running.append(self._waiting.popleft())
+        return True
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Make room for the next token at the expense of newer sequences. False if this is the newest."""
+        if sequence.length <= len(sequence.pages) * PAGE_TOKENS:
+            return True
+        while not self._pool.available:
+            newest = self._running[-1]
+            self._vacate(newest)
+            self._waiting.appendleft(newest)
+            self._preemptions += 1
+            if newest is sequence:
+                return False
+        sequence.pages.append(self._pool.take())
+        return True
+
+    def _next_piece(self, sequence: Sequence, budget: int) -> Piece:
+        start = sequence.scheduled
+        tokens = sequence.tokens[start : start + budget] or [LAST_SAMPLED]
+        sequence.scheduled += len(tokens)
+        samples = sequence.scheduled == sequence.length
+        sequence.unread += samples
+        first_new_page, sequence.announced_pages = sequence.announced_pages, len(sequence.pages)
+        self._publish(sequence)
+        return Piece(sequence.slot, start, tokens, samples, first_new_page, sequence.pages[first_new_page:])
+
+    def _publish(self, sequence: Sequence) -> None:
+        full_pages = min(sequence.scheduled, len(sequence.tokens)) // PAGE_TOKENS
+        for index in range(sequence.published_pages, full_pages):
+            self._pool.publish(sequence.pages[index], sequence.page_key(index))
+        sequence.published_pages = full_pages
+
+    def _vacate(self, sequence: Sequence) -> None:
+        self._publish(sequence)
+        self._running.remove(sequence)
+        self._pool.release(sequence.pages)
+        self._free_slots.append(sequence.slot)
+        sequence.pages, sequence.slot = [], -1
+
+    def _end(self, sequence: Sequence) -> None:
+        sequence.ended = True
+        del self._sequences[sequence.request.id]
+        if sequence.slot >= 0:
+            self._vacate(sequence)
+        else:
+            self._waiting.remove(sequence)

@@ -1,0 +1,45 @@
+"""One request, as the scheduler tracks it."""
+
+from tplocal.core.messages import FinishReason, Submit
+from tplocal.core.scheduling.pages import PAGE_TOKENS, page_key
+
+
+class Sequence:
+    def __init__(self, request: Submit) -> None:
+        self.request = request
+        self.tokens = list(request.prompt)
+        # Tokens that a queued step will sample and that have not been read back yet.
+        self.unread = 0
+        self.reused_tokens: int | None = None  # settled at the first admission
+        self.ended = False
+
+        # Valid while the sequence runs. Its slot indexes all per-sequence state on the ranks.
+        self.slot = -1
+        self.pages: list[int] = []
+        self.announced_pages = 0
+        self.published_pages = 0
+        self.scheduled = 0  # tokens in the cache once every queued step has run
+
+        self._page_keys: list[bytes] = []
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unread
+
+    @property
+    def wants_more(self) -> bool:
+        return self.length - len(self.request.prompt) < self.request.max_tokens
+
+    def page_key(self, index: int) -> bytes:
+        while len(self._page_keys) <= index:
+            start = len(self._page_keys) * PAGE_TOKENS
+            previous = self._page_keys[-1] if self._page_keys else b""
+            self._page_keys.append(page_key(previous, self.tokens[start : start + PAGE_TOKENS]))
+        return self._page_keys[index]
+
+    def append(self, token: int) -> FinishReason | None:
+        self.unread -= 1
+        self.tokens.append(token)
+        if token in self.request.stop_tokens:
+            return "stop"
+        return "length" if len(self.tokens) - len(self.request.prompt) >= self.request.max_tokens else None

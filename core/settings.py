@@ -1,0 +1,134 @@
+"""What the user asks for. The command line, profiles, the TUI and Python all parse options here."""
+
+import difflib
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from tplocal.core.errors import InputError
+from tplocal.core.units import parse_tokens
+
+Dtype = Literal["bfloat16", "float16", "float32"]
+DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
+MAX_RANKS = 64
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """None leaves the choice to the planner."""
+
+    model: str = ""
+    gpus: Literal["all", "cpu"] | tuple[str, ...] = "all"
+    tp: int | None = None
+    split: tuple[float, ...] | None = None
+    context: int | None = None
+    cache: int | None = None
+    max_batch: int = 32
+    dtype: Dtype | None = None
+    share_gpu: bool = False
+    stall_timeout: float | None = None
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = None
+    no_api_key: bool = False
+
+
+def parse_settings(options: Mapping[str, object]) -> Settings:
+    """Settings from values as typed. An option that is None or `auto` keeps its default."""
+    values: dict[str, Any] = {}
+    for name, value in options.items():
+        if name not in _PARSERS:
+            close = difflib.get_close_matches(name, _PARSERS, n=1)
+            remedy = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(_PARSERS)}."
+            raise InputError(f"There is no option named {name!r}.", remedy)
+        if value is None or (name in _AUTOMATIC and str(value).strip().lower() == "auto"):
+            continue
+        try:
+            values[name] = _PARSERS[name](value)
+        except ValueError as error:
+            shown = "that" if name == "api_key" else repr(value)
+            raise InputError(f"--{name.replace('_', '-')} cannot be {shown}: {error}.") from None
+    return Settings(**values)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or not value.strip().isprintable():
+        raise ValueError("it must be one line of text")
+    return value.strip()
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("it must be true or false")
+    return value
+
+
+def _whole(low: int, high: int) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        text = str(value).strip()
+        if not (text.isdecimal() and low <= int(text) <= high):
+            raise ValueError(f"it must be a whole number from {low} to {high}")
+        return int(text)
+
+    return parse
+
+
+def _positive(value: object) -> float:
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = math.nan
+    if not 1e-6 <= number <= 1e9:
+        raise ValueError("it takes numbers above zero")
+    return number
+
+
+def _tokens(value: object) -> int:
+    count = parse_tokens(str(value))
+    if count < 2:
+        raise ValueError("a prompt and an answer need at least 2 tokens")
+    return count
+
+
+def _items(value: object) -> list[str]:
+    items = [str(item).strip() for item in (value if isinstance(value, list | tuple) else str(value).split(","))]
+    if not items or not all(items):
+        raise ValueError("it takes a list such as 0,1 with no empty entry")
+    return items
+
+
+def _gpus(value: object) -> str | tuple[str, ...]:
+    items = _items(value)
+    if len(items) == 1 and items[0].lower() in ("all", "cpu"):
+        return items[0].lower()
+    if not all(item.isdecimal() or item.upper().startswith(("GPU-", "MIG-")) for item in items):
+        raise ValueError("use all, cpu, or indices or UUIDs such as 0,1")
+    return tuple(items)
+
+
+def _dtype(value: object) -> str:
+    name = str(value).strip().lower()
+    name = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}.get(name, name)
+    if name not in DTYPE_BYTES:
+        raise ValueError(f"use auto, {', '.join(DTYPE_BYTES)}")
+    return name
+
+
+_PARSERS: dict[str, Callable[[object], object]] = {
+    "model": _text,
+    "gpus": _gpus,
+    "tp": _whole(1, MAX_RANKS),
+    "split": lambda value: tuple(_positive(item) for item in _items(value)),
+    "context": _tokens,
+    "cache": _tokens,
+    "max_batch": _whole(1, 256),
+    "dtype": _dtype,
+    "share_gpu": _flag,
+    "stall_timeout": _positive,
+    "host": _text,
+    "port": _whole(0, 65535),
+    "api_key": _text,
+    "no_api_key": _flag,
+}
+_AUTOMATIC = {"gpus", "tp", "split", "context", "cache", "dtype", "stall_timeout"}

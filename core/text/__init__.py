@@ -1,0 +1,1 @@
+"""Text to tokens and back, without transformers, whose import takes many seconds."""

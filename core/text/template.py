@@ -1,0 +1,121 @@
+"""Chat templates, rendered as transformers renders them, in a sandbox and within limits."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from types import FrameType
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tplocal.core.errors import InputError
+from tplocal.core.units import KIB, MIB, format_bytes
+
+# The largest real templates have about 20 KiB and run for milliseconds.
+MAX_TEMPLATE_BYTES = 256 * KIB
+MAX_RENDER_SECONDS = 3.0
+_MAX_VALUE_LENGTH = 64 * MIB
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """The deadline is checked between lines, so a single operation must not be able to run long."""
+
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+            too_large = bits > 4096
+        else:
+            sizes = [len(value) if isinstance(value, Sequence) else value for value in (left, right)]
+            too_large = operator == "*" and sizes[0] * sizes[1] > _MAX_VALUE_LENGTH
+        if too_large:
+            raise OverflowError("it computes a value that is too large")
+        return super().call_binop(context, operator, left, right)
+
+
+class _RefusedError(Exception):
+    pass
+
+
+def _refuse(message: object) -> NoReturn:
+    raise _RefusedError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    # Jinja's own filter escapes HTML and sorts the keys.
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+@contextmanager
+def _deadline(seconds: float) -> Iterator[None]:
+    """A thread cannot be interrupted from outside, but it can trace itself."""
+    end = time.thread_time() + seconds
+
+    def trace(frame: FrameType, event: str, argument: Any) -> Any:
+        if time.thread_time() > end:
+            raise TimeoutError(f"it ran for more than {seconds:g} s")
+        return trace if frame.f_code.co_filename == "<template>" else None
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        if len(source.encode(errors="replace")) > MAX_TEMPLATE_BYTES:
+            raise _unusable(f"it is larger than the limit of {format_bytes(MAX_TEMPLATE_BYTES)}")
+        # Unoptimised, because the optimiser would evaluate the template's expressions without a deadline.
+        sandbox = _Sandbox(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            optimized=False,
+            extensions=[_GenerationTag, "jinja2.ext.loopcontrols"],
+        )
+        sandbox.filters["tojson"] = _to_json
+        helpers = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
+        try:
+            self._template = sandbox.from_string(source, {**helpers, **special_tokens})
+        except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+            raise _unusable(error) from None
+
+    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        try:
+            with _deadline(MAX_RENDER_SECONDS):
+                return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+        except _RefusedError as error:
+            raise InputError(
+                f"The model's chat template refuses this conversation: {error}", code="template-refused"
+            ) from None
+        except Exception as error:  # a template is a program, and can raise anything
+            raise _unusable(error) from None
+
+
+def _unusable(reason: object) -> InputError:
+    return InputError(
+        f"The model's chat template cannot be used: {reason}.",
+        "Restore chat_template.jinja or tokenizer_config.json from the model's publisher.",
+        code="bad-template",
+    )

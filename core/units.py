@@ -1,0 +1,54 @@
+"""Sizes as people type and read them."""
+
+import re
+
+KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
+
+_BYTE_UNITS = {"b": 1, "kib": KIB, "mib": MIB, "gib": GIB, "tib": TIB} | {
+    f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)
+}
+_TOKEN_UNITS = {"": 1, "k": 1024, "m": 1024**2}
+
+
+def _parse(text: str, units: dict[str, int], example: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*([a-z]*)", text.strip().lower())
+    if not match or match[2] not in units or ("." in match[1] and units[match[2]] == 1):
+        raise ValueError(f"write it like {example}")
+    return round(float(match[1]) * units[match[2]])
+
+
+def parse_bytes(text: str) -> int:
+    return _parse(text, _BYTE_UNITS, "24 GiB or 512 MiB")
+
+
+def parse_tokens(text: str) -> int:
+    return _parse(text, _TOKEN_UNITS, "8192 or 32k")
+
+
+def format_bytes(count: float) -> str:
+    for unit, name in ((TIB, "TiB"), (GIB, "GiB")):
+        if abs(count) >= unit:
+            return f"{count / unit:.1f} {name}"
+    for unit, name in ((MIB, "MiB"), (KIB, "KiB")):
+        if abs(count) >= unit:
+            return f"{count / unit:.0f} {name}"
+    return f"{count:.0f} B"
+
+
+def format_parameters(count: int) -> str:
+    for unit, name in ((10**9, "B"), (10**6, "M"), (10**3, "K")):
+        if count >= unit:
+            return f"{count / unit:.1f}{name}"
+    return str(count)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def ceil_div(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def round_up(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit

@@ -1,0 +1,3 @@
+from tplocal.app.cli import main
+
+main()

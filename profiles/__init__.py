@@ -1,0 +1,1 @@
+"""What users store: launch profiles and descriptions of machines."""

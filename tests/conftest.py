@@ -1,0 +1,58 @@
+import os
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+pytest.register_assert_rewrite("support")
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """Keep the user's profiles and logs out of it. The model cache is shared on purpose."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("CONFIG", "STATE", "DATA"):
+            patch.setenv(f"XDG_{name}_HOME", str(home / name.lower()))
+        patch.delenv("TPLOCAL_API_KEY", raising=False)
+        yield home
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A family's tiny checkpoint, saved once. Copy it before changing it."""
+    from support.checkpoints import save_tiny
+
+    @cache
+    def folder(family="llama"):
+        return save_tiny(tmp_path_factory.mktemp(family), family, shard_size="150KB" if family == "llama" else "1GB")
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The folder of a small real model, downloaded by the hub's own client."""
+    from pathlib import Path
+
+    from huggingface_hub import snapshot_download
+
+    from support.checkpoints import SMOL
+
+    return Path(
+        snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns=["*/*"])
+    )

@@ -1,0 +1,51 @@
+"""Compile every Triton kernel for a card that is not here: `python compile_kernels.py CAPABILITY`.
+
+Prints the shared memory that each launch needs, as JSON. It is a script because Triton chooses between
+compiling and interpreting when it is imported.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from support.kernel_cases import attention_case
+from tplocal.core.kernels import gpu
+from tplocal.core.kernels.interface import RmsNorm
+
+shared_bytes = {}
+
+
+class AbsentCard:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", int(sys.argv[1]), 32)
+
+
+def compile_only(kernel, grid):
+    def launch(*arguments, **options):
+        needed = kernel.run(*arguments, grid=grid, warmup=True, **options).metadata.shared
+        shared_bytes[kernel.__name__] = max(needed, shared_bytes.get(kernel.__name__, 0))
+
+    return launch
+
+
+triton.runtime.driver.set_active(AbsentCard())
+JITFunction.__getitem__ = compile_only
+
+for dtype, head_dim in ((torch.bfloat16, 128), (torch.float16, 256)):
+    qkv, batch, cache, rope, norms = attention_case(8, 2, head_dim, dtype, "cpu")
+    gpu.attend(gpu.rotate_and_store(qkv, batch, cache, rope, norms), batch, cache, None)
+x = torch.zeros(1, 4096, dtype=torch.bfloat16)
+gpu.add_norm(x, x, RmsNorm(x[0], 1e-6))
+gpu.gate(x, "silu")
+gpu.linear(x, x.repeat(16, 1), x[0, :16])
+print(json.dumps(shared_bytes))

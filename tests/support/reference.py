@@ -1,0 +1,68 @@
+"""Compare a launched model with transformers."""
+
+import random
+
+import torch
+import transformers
+
+NEW_TOKENS = 12
+FLOAT32_TOLERANCE = 2e-4
+
+
+def load_reference(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
+
+
+def random_prompt(length, seed):
+    numbers = random.Random(seed)
+    return [numbers.randrange(256) for _ in range(length)]
+
+
+def start(model, prompt, vocabulary, tokens=NEW_TOKENS):
+    return model.complete(prompt, temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=vocabulary)
+
+
+def logprobs_of(generation):
+    """[generated tokens, vocabulary]"""
+    return torch.tensor([[row[token] for token in range(len(row))] for row in generation.wait().logprobs])
+
+
+@torch.no_grad()
+def reference_logprobs(reference, prompt, generated):
+    logits = reference(torch.tensor([prompt + generated[:-1]], device=reference.device)).logits
+    return logits[0, len(prompt) - 1 :].float().log_softmax(-1).cpu()
+
+
+def exercise(model, vocabulary, long_prompt):
+    """Prompts and their generations: alone, batched with one that needs several chunks, and after a prefix hit."""
+    alone = random_prompt(37, 0)
+    runs = [(alone, start(model, alone, vocabulary).wait())]
+    batched = [random_prompt(length, length) for length in (1, 16, long_prompt, 50, 2)]
+    runs += [(prompt, start(model, prompt, vocabulary)) for prompt in batched]
+    for _, generation in runs:
+        generation.wait()
+    follow_up = alone + runs[0][1].tokens + random_prompt(9, 1)
+    runs.append((follow_up, start(model, follow_up, vocabulary).wait()))
+    assert runs[-1][1].cached_tokens == 48
+    return runs
+
+
+def assert_matches_in_float32(model, folder, long_prompt=600):
+    reference = load_reference(folder)
+    for prompt, generation in exercise(model, reference.config.vocab_size, long_prompt):
+        expected = reference_logprobs(reference, prompt, generation.tokens)
+        torch.testing.assert_close(logprobs_of(generation), expected, atol=FLOAT32_TOLERANCE, rtol=0)
+        assert generation.tokens == expected.argmax(-1).tolist()
+
+
+def assert_matches_in_16_bits(model, folder, dtype, long_prompt=600, device="cpu"):
+    """Our distance from float32 may be at most 1.5 times that of transformers in the same dtype."""
+    exact, rounded = load_reference(folder).to(device), load_reference(folder, dtype).to(device)
+    ours, theirs = [], []
+    for prompt, generation in exercise(model, exact.config.vocab_size, long_prompt):
+        expected = reference_logprobs(exact, prompt, generation.tokens)
+        ours.append(logprobs_of(generation) - expected)
+        theirs.append(reference_logprobs(rounded, prompt, generation.tokens) - expected)
+    our_error, their_error = (float(torch.cat(errors).square().mean().sqrt()) for errors in (ours, theirs))
+    print(f"RMS error of the log-probabilities: ours {our_error:.4f}, transformers' {their_error:.4f}")
+    assert our_error <= 1.5 * their_error

@@ -1,0 +1,37 @@
+"""The Triton and CUDA-graph path against transformers. Several ranks share card 0, over real NCCL."""
+
+import pytest
+import torch
+
+import tplocal
+from support.checkpoints import TINY, save_tiny
+from support.reference import assert_matches_in_16_bits, assert_matches_in_float32
+
+pytestmark = pytest.mark.gpu
+
+
+def launch(folder, tp, dtype, **options):
+    model = tplocal.launch(folder, gpus="0", tp=tp, share_gpu=True, dtype=dtype, max_batch=4, **options)
+    assert "plain torch" not in model._session.log_path.read_text()
+    return model
+
+
+@pytest.mark.parametrize("family", TINY)
+def test_float32_matches_transformers(tiny, family):
+    with launch(tiny(family), 1, "float32") as model:
+        assert_matches_in_float32(model, tiny(family))
+
+
+@pytest.mark.parametrize("tp", [1, 2, 3])
+@pytest.mark.parametrize("family", TINY)
+def test_bfloat16_matches_transformers(tiny, family, tp):
+    with launch(tiny(family), tp, "bfloat16") as model:
+        assert_matches_in_16_bits(model, tiny(family), torch.bfloat16)
+
+
+@pytest.mark.parametrize(("tp", "dtype"), [(1, "bfloat16"), (3, "bfloat16"), (1, "float16")])
+def test_realistic_widths_and_a_prompt_of_several_chunks(tmp_path, tp, dtype):
+    widths = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 4}
+    save_tiny(tmp_path, "llama", max_position_embeddings=8192, **widths)
+    with launch(tmp_path, tp, dtype) as model:
+        assert_matches_in_16_bits(model, tmp_path, getattr(torch, dtype), long_prompt=4500, device="cuda")
