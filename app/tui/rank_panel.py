@@ -31,8 +31,9 @@ class RankPanel(Static):
         self._redraw()
 
     def end(self) -> None:
-        self._states = [Text("ended", "dim")] * len(self._ranks)
-        self._redraw()
+        if self._ranks:
+            self._states = [Text("ended", "dim")] * len(self._ranks)
+            self._redraw()
 
     def _redraw(self) -> None:
         table = Table.grid(padding=(0, 1), expand=True)

@@ -119,7 +119,7 @@ class RunScreen(Screen[None]):
         detail = self._detail or (f"API at {self._address}" if state == "ready" and self._address else "")
         label = (state.capitalize(), _STATE_STYLES.get(state, "bold yellow"))
         self.query_one("#status", Static).update(
-            Text.assemble(label, "  ", plain(self._summary), "  ", plain(detail, "dim"))
+            Text.assemble(label, "  ", plain(self._summary), "\n", plain(detail, "dim"))
         )
 
     def _show_trouble(self, view: RenderableType, *, failed: bool) -> None:

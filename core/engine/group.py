@@ -1,5 +1,7 @@
 """Every wait on another rank or on the GPU. A stalled launch is diagnosed by who is not in this file."""
 
+import os
+from contextlib import suppress
 from datetime import timedelta
 
 import torch
@@ -22,6 +24,11 @@ class Group:
         if self.size == 1:
             return
         on_gpu = self.device.type == "cuda"
+        if not on_gpu:
+            # gloo's socket thread spins on a lock. With few cores it wakes by displacing the very
+            # thread that holds the lock, and under this policy a waking thread displaces nobody.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         store = distributed.FileStore(f"/proc/self/fd/{rendezvous_fd}", self.size)  # type: ignore[attr-defined]
         store.set_timeout(_NEVER)
         distributed.init_process_group(

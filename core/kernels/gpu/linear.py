@@ -39,7 +39,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = x.new_empty(1, outputs)
     input_block = min(2048, triton.next_power_of_2(inputs))
     output_block = min(16, 4096 // input_block)
+    warps = 8 if input_block == 2048 else 4
     _row_product[(triton.cdiv(outputs, output_block),)](
-        x, weight, bias, out, outputs, inputs, output_block, input_block, num_warps=4
+        x, weight, bias, out, outputs, inputs, output_block, input_block, num_warps=warps
     )
     return out

@@ -1,0 +1,86 @@
+"""The `tplocal` command as a child process, and what it leaves behind."""
+
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+
+import httpx
+import psutil
+
+COMMAND = [sys.executable, "-P", "-m", "tplocal"]
+
+
+def run_cli(*arguments, stdin="", env=None):
+    command = [*COMMAND, *map(str, arguments)]
+    environment = os.environ | {"COLUMNS": "100"} | (env or {})
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=environment, timeout=200)
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Launcher:
+    """A headless launcher on a free port."""
+
+    def __init__(self, *arguments, env=None):
+        command = [*COMMAND, *map(str, arguments), "--port", "0"]
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=os.environ | (env or {})
+        )
+        self.output = ""
+        self._ranks = []
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self):
+        for line in self.process.stderr:
+            self.output += line
+
+    def wait_for(self, pattern):
+        def found():
+            ended = not self._reader.is_alive()
+            match = re.search(pattern, self.output)
+            assert match or not ended, self.output
+            return match
+
+        return eventually(found, 120)
+
+    def ranks(self, count):
+        """In the order of their ranks, which is the order in which they were started."""
+        if not self._ranks:
+            self.wait_for(rf"rank {count - 1}: starting")
+            self._ranks = sorted(
+                psutil.Process(self.process.pid).children(), key=lambda rank: (rank.create_time(), rank.pid)
+            )
+        return self._ranks
+
+    def client(self, **options):
+        return httpx.Client(base_url=self.wait_for(r"at (http://\S+)/v1")[1], timeout=100, trust_env=False, **options)
+
+    def exit_status(self):
+        status = self.process.wait(100)
+        self._reader.join()
+        return status
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.process.kill()
+        self.exit_status()
+        self.process.stderr.close()

@@ -1,0 +1,61 @@
+"""The dimensions of published models, and checkpoints of any size written without torch."""
+
+import json
+import math
+
+import numpy
+
+from tplocal.core.families.registry import describe
+from tplocal.core.families.weights import expected_shapes
+
+
+def _shape(family, layers, hidden, channels, heads, kv_heads, vocabulary, context, **more):
+    return {
+        "model_type": family,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": channels,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": context,
+        "torch_dtype": "bfloat16",
+        **more,
+    }
+
+
+SHAPES = {
+    "SmolLM2-135M": _shape("llama", 30, 576, 1536, 9, 3, 49_152, 8192, tie_word_embeddings=True),
+    "Llama-3.2-1B": _shape("llama", 16, 2048, 8192, 32, 8, 128_256, 131_072, tie_word_embeddings=True),
+    "Llama-3.1-8B": _shape("llama", 32, 4096, 14_336, 32, 8, 128_256, 131_072),
+    "Llama-3.1-70B": _shape("llama", 80, 8192, 28_672, 64, 8, 128_256, 131_072),
+    "Llama-2-70B": _shape("llama", 80, 8192, 28_672, 64, 8, 32_000, 4096),
+    "Mistral-7B": _shape("mistral", 32, 4096, 14_336, 32, 8, 32_000, 32_768),
+    "Qwen2.5-7B": _shape("qwen2", 28, 3584, 18_944, 28, 4, 152_064, 32_768),
+    "Qwen3-8B": _shape("qwen3", 36, 4096, 12_288, 32, 8, 151_936, 40_960),
+    "Qwen3-32B": _shape("qwen3", 64, 5120, 25_600, 64, 8, 151_936, 40_960),
+}
+
+
+def write_config(folder, config):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_checkpoint(folder, config):
+    """bfloat16 weights in one file. They repeat a block of noise, which is quick at any size."""
+    write_config(folder, config)
+    header, size = {}, 0
+    for name, shape in expected_shapes(describe(config)).items():
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [size, size + 2 * math.prod(shape)]}
+        size = header[name]["data_offsets"][1]
+    noise = numpy.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(numpy.float32)
+    block = (noise.view(numpy.uint32) >> 16).astype(numpy.uint16).tobytes()
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        for start in range(0, size, len(block)):
+            file.write(block[: size - start])
+    return folder

@@ -1,0 +1,149 @@
+"""The HTTP API in front of two real ranks."""
+
+import json
+import socket
+
+import httpx
+import pytest
+
+from support.checkpoints import SMOL
+from support.processes import eventually
+from tplocal.app.server.server import ApiServer
+from tplocal.core.errors import InputError
+from tplocal.core.session import Session
+from tplocal.core.settings import Settings
+
+QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def session(smol):
+    session = Session(Settings(model=SMOL, gpus="cpu", tp=2, context=2048))
+    session.start()
+    session.wait_until_ready()
+    yield session
+    session.stop()
+
+
+def connect(server):
+    return httpx.Client(base_url=server.url, timeout=100, trust_env=False)
+
+
+@pytest.fixture(scope="module")
+def client(session):
+    with ApiServer(Settings(port=0)) as server, connect(server) as client:
+        server.session = session
+        yield client
+
+
+def events(client, path, body):
+    lines = client.post(path, json=body | {"stream": True}).text.split("\n\n")
+    assert lines[-2:] == ["data: [DONE]", ""]
+    return [json.loads(line.removeprefix("data: ")) for line in lines[:-2]]
+
+
+def test_health_and_models(client):
+    assert client.get("/health").status_code == 200
+    assert [model["id"] for model in client.get("/v1/models").json()["data"]] == [SMOL]
+
+
+def test_a_chat_is_the_same_streamed_or_not(client):
+    body = QUESTION | {"max_completion_tokens": 7, "unknown_field": 1}
+    whole = client.post("/v1/chat/completions", json=body).json()
+    assert whole["choices"][0]["message"] == {"role": "assistant", "content": "The capital of France is Paris."}
+    assert (whole["choices"][0]["finish_reason"], whole["usage"]["completion_tokens"]) == ("length", 7)
+
+    *chunks, usage = events(client, "/v1/chat/completions", body | {"stream_options": {"include_usage": True}})
+    assert (
+        "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+        == "The capital of France is Paris."
+    )
+    assert chunks[-1]["choices"][0]["finish_reason"] == "length"
+    assert usage["usage"]["prompt_tokens_details"]["cached_tokens"] == 32
+
+
+def test_a_stop_string_across_tokens_never_shows(client):
+    body = {"prompt": "One, two, three,", "temperature": 0, "stop": "ve, si"}
+    chunks = [chunk["choices"][0] for chunk in events(client, "/v1/completions", body)]
+    assert ("".join(chunk["text"] for chunk in chunks), chunks[-1]["finish_reason"]) == (" four, fi", "stop")
+
+
+def test_token_ids_serve_as_a_prompt(client, session):
+    def answer(prompt):
+        body = {"prompt": prompt, "temperature": 0.9, "seed": 5, "max_tokens": 5, "return_token_ids": True}
+        return client.post("/v1/completions", json=body).json()["choices"]
+
+    assert answer(session.requests.codec.encode("Once upon a time")) == answer("Once upon a time")
+
+
+def test_ignore_eos_runs_past_the_end(client):
+    parts = [{"type": "text", "text": "Say hi"}]
+    body = {"messages": [{"role": "user", "content": parts}], "temperature": 0, "max_tokens": 14}
+    replies = [client.post("/v1/chat/completions", json=body | {"ignore_eos": flag}).json() for flag in (False, True)]
+    assert [reply["choices"][0]["finish_reason"] for reply in replies] == ["stop", "length"]
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ({"prompt": [5] * 3000}, ["3000", "2048"]),
+        ({"prompt": ""}, ["empty"]),
+        ({"prompt": [49_152]}, ["49152"]),
+        ({"prompt": [-1]}, ["-1"]),
+        ({"prompt": "x", "temperature": -2}, ["temperature"]),
+        ({"prompt": "x", "max_tokens": "many"}, ["max_tokens"]),
+        ({"prompt": "x", "suffix": "y"}, ["suffix"]),
+        ({}, ["prompt"]),
+        ({"messages": []}, ["at least one"]),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, ["image_url"]),
+    ],
+)
+def test_bad_requests_get_400_with_the_reason(client, body, words):
+    response = client.post("/v1/chat/completions" if "messages" in body else "/v1/completions", json=body)
+    assert response.status_code == 400
+    assert all(word in response.json()["error"]["message"] for word in words)
+
+
+@pytest.mark.parametrize(
+    ("content", "status"),
+    [(b"{", 400), (b"\xff", 400), (b'{"x":' + b"[" * 99_999, 400), (b" " * (17 << 20), 413)],
+    ids=range(4),
+)
+def test_unreadable_bodies_are_refused(client, content, status):
+    assert client.post("/v1/completions", content=content).status_code == status
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_work(client, session, stream):
+    body = json.dumps({"prompt": "Go on", "max_tokens": 2000, "ignore_eos": True, "stream": stream})
+    eventually(lambda: not session.requests.working)
+    with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
+        connection.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        eventually(lambda: session.requests.load.running)
+    eventually(lambda: session.requests.load.held_pages == 0, seconds=20)
+
+
+def test_web_pages_are_turned_away(client):
+    for headers in ({"Origin": "https://example.org"}, {"Host": "example.org"}):
+        assert client.get("/v1/models", headers=headers).status_code == 403
+
+
+def test_a_key_guards_all_but_health(session):
+    with ApiServer(Settings(port=0, api_key="secret")) as server, connect(server) as client:
+        assert client.get("/health").status_code == 503
+        server.session = session
+        assert client.get("/health").status_code == 200
+        for key, status in (("wrong", 401), ("secret", 200)):
+            assert client.get("/v1/models", headers={"Authorization": f"Bearer {key}"}).status_code == status
+
+
+def test_an_open_address_needs_a_key():
+    with pytest.raises(InputError, match="--api-key"):
+        ApiServer(Settings(host="0.0.0.0", port=0))
+
+
+def test_a_busy_port_is_named(client):
+    with pytest.raises(InputError, match=f"Port {client.base_url.port} is already in use"):
+        ApiServer(Settings(port=client.base_url.port))
