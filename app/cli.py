@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tplocal.app.commands import bench, chat, serve
+from tplocal.app.commands import bench, chat, machine, plan, profile, serve
 from tplocal.app.options import Options, settings_from, with_options
 from tplocal.core.errors import InputError, StoppedError, TplocalError
 
@@ -16,7 +16,10 @@ app = typer.Typer(
 )
 app.command("chat")(chat.chat)
 app.command("serve")(serve.serve)
+app.command("plan")(plan.plan)
 app.command("bench")(bench.bench)
+app.add_typer(profile.app, name="profile")
+app.add_typer(machine.app, name="machine")
 
 
 @app.callback(invoke_without_command=True)
@@ -25,6 +28,10 @@ def root(
     invocation: typer.Context,
     options: Options,
     model: Annotated[str | None, typer.Option(help="A hub id or a folder.")] = None,
+    profile_name: Annotated[
+        str | None,
+        typer.Option("--profile", metavar="NAME_OR_FILE", help="Launch this profile and serve it, headless."),
+    ] = None,
     start: Annotated[bool, typer.Option("--start", help="Launch at once and open the chat.")] = False,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
@@ -35,10 +42,15 @@ def root(
         print(f"tplocal {installed_version('tplocal')}")
         raise typer.Exit
     if command := invocation.invoked_subcommand:
-        if options or model or start:
+        if options or model or start or profile_name:
             raise InputError(f"Options go after the command, as in: tplocal {command} MODEL --tp 2")
         return
-    settings = settings_from(options, model)
+    settings = settings_from(options, model, profile_name)
+    if profile_name is not None and not start:
+        from tplocal.app.headless import run_headless
+
+        run_headless(settings)
+        return
     if start and not settings.model:
         raise InputError("--start needs a model.", "Add --model with a hub id or a folder.")
     if not (sys.stdin.isatty() and sys.stdout.isatty()):

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tplocal.core.hardware.machine import Machine
 from tplocal.core.settings import Settings, parse_settings
 
 # The options that were given, as typed, under the names of `Settings`.
@@ -15,6 +16,9 @@ Options = dict[str, object]
 Model = Annotated[str, typer.Argument(help="A hub id or a folder.", metavar="MODEL", show_default=False)]
 OptionalModel = Annotated[
     str | None, typer.Argument(help="A hub id or a folder.", metavar="[MODEL]", show_default=False)
+]
+ProfileName = Annotated[
+    str | None, typer.Option("--profile", metavar="NAME_OR_FILE", help="Take the model and options from a profile.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -64,5 +68,18 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def settings_from(options: Options, model: str | None) -> Settings:
-    return parse_settings({"api_key": os.environ.get("TPLOCAL_API_KEY") or None, "model": model, **options})
+def settings_from(
+    options: Options, model: str | None, profile: str | None = None, machine: Machine | None = None
+) -> Settings:
+    """The command line wins over the environment, and that over the profile."""
+    given = {"api_key": os.environ.get("TPLOCAL_API_KEY") or None, "model": model, **options}
+    if profile is None:
+        return parse_settings(given)
+
+    from tplocal.core.hardware.discovery import discover
+    from tplocal.profiles.store import load_profile
+
+    saved = load_profile(profile)
+    if "gpus" not in options:
+        saved.check_cards(machine or discover())
+    return saved.settings({name: value for name, value in given.items() if value is not None})

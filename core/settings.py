@@ -42,31 +42,38 @@ def parse_settings(options: Mapping[str, object]) -> Settings:
             close = difflib.get_close_matches(name, _PARSERS, n=1)
             remedy = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(_PARSERS)}."
             raise InputError(f"There is no option named {name!r}.", remedy)
-        if value is None or (name in _AUTOMATIC and str(value).strip().lower() == "auto"):
-            continue
         try:
-            values[name] = _PARSERS[name](value)
+            if (parsed := parse_option(name, value)) is not None:
+                values[name] = parsed
         except ValueError as error:
             shown = "that" if name == "api_key" else repr(value)
             raise InputError(f"--{name.replace('_', '-')} cannot be {shown}: {error}.") from None
     return Settings(**values)
 
 
-def _text(value: object) -> str:
+def parse_option(name: str, value: object) -> object:
+    """Like each parser below, raises ValueError with the end of a sentence."""
+    if value is None or (name in _AUTOMATIC and str(value).strip().lower() == "auto"):
+        return None
+    return _PARSERS[name](value)
+
+
+def parse_text(value: object) -> str:
     if not isinstance(value, str) or not value.strip() or not value.strip().isprintable():
         raise ValueError("it must be one line of text")
     return value.strip()
 
 
-def _flag(value: object) -> bool:
-    if not isinstance(value, bool):
+def parse_flag(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise ValueError("it must be true or false")
-    return value
+    return word in ("true", "yes", "on", "1")
 
 
-def _whole(low: int, high: int) -> Callable[[object], int]:
+def whole_number(low: int, high: int) -> Callable[[object], int]:
     def parse(value: object) -> int:
-        text = str(value).strip()
+        text = str(value).strip().removesuffix(".0")
         if not (text.isdecimal() and low <= int(text) <= high):
             raise ValueError(f"it must be a whole number from {low} to {high}")
         return int(text)
@@ -74,7 +81,7 @@ def _whole(low: int, high: int) -> Callable[[object], int]:
     return parse
 
 
-def _positive(value: object) -> float:
+def parse_positive(value: object) -> float:
     try:
         number = float(str(value))
     except ValueError:
@@ -85,7 +92,7 @@ def _positive(value: object) -> float:
 
 
 def _tokens(value: object) -> int:
-    count = parse_tokens(str(value))
+    count = parse_tokens(value)
     if count < 2:
         raise ValueError("a prompt and an answer need at least 2 tokens")
     return count
@@ -116,19 +123,20 @@ def _dtype(value: object) -> str:
 
 
 _PARSERS: dict[str, Callable[[object], object]] = {
-    "model": _text,
+    "model": parse_text,
     "gpus": _gpus,
-    "tp": _whole(1, MAX_RANKS),
-    "split": lambda value: tuple(_positive(item) for item in _items(value)),
+    "tp": whole_number(1, MAX_RANKS),
+    "split": lambda value: tuple(parse_positive(item) for item in _items(value)),
     "context": _tokens,
     "cache": _tokens,
-    "max_batch": _whole(1, 256),
+    "max_batch": whole_number(1, 256),
     "dtype": _dtype,
-    "share_gpu": _flag,
-    "stall_timeout": _positive,
-    "host": _text,
-    "port": _whole(0, 65535),
-    "api_key": _text,
-    "no_api_key": _flag,
+    "share_gpu": parse_flag,
+    "stall_timeout": parse_positive,
+    "host": parse_text,
+    "port": whole_number(0, 65535),
+    "api_key": parse_text,
+    "no_api_key": parse_flag,
 }
+OPTION_NAMES = tuple(_PARSERS)
 _AUTOMATIC = {"gpus", "tp", "split", "context", "cache", "dtype", "stall_timeout"}

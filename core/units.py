@@ -4,25 +4,31 @@ import re
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 
-_BYTE_UNITS = {"b": 1, "kib": KIB, "mib": MIB, "gib": GIB, "tib": TIB} | {
-    f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)
+# A bare letter is binary, as Docker and df have it.
+_BYTE_UNITS = {"b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("ib", 1024), ("", 1024), ("b", 1000))
 }
 _TOKEN_UNITS = {"": 1, "k": 1024, "m": 1024**2}
 
 
-def _parse(text: str, units: dict[str, int], example: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*([a-z]*)", text.strip().lower())
+def _parse(value: object, units: dict[str, int], example: str) -> int:
+    text = re.sub(r"(?<=[0-9])[,_](?=[0-9]{3}(?![0-9]))", "", str(value).strip().lower())
+    if text == "0":
+        return 0
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*([a-z]*)", text)
     if not match or match[2] not in units or ("." in match[1] and units[match[2]] == 1):
         raise ValueError(f"write it like {example}")
     return round(float(match[1]) * units[match[2]])
 
 
-def parse_bytes(text: str) -> int:
-    return _parse(text, _BYTE_UNITS, "24 GiB or 512 MiB")
+def parse_bytes(value: object) -> int:
+    return _parse(value, _BYTE_UNITS, "24 GiB or 512 MiB")
 
 
-def parse_tokens(text: str) -> int:
-    return _parse(text, _TOKEN_UNITS, "8192 or 32k")
+def parse_tokens(value: object) -> int:
+    return _parse(value, _TOKEN_UNITS, "8192 or 32k")
 
 
 def format_bytes(count: float) -> str:

@@ -10,7 +10,7 @@ from tplocal.core.units import GIB, MIB, ceil_div
 
 # A small all-reduce costs a fixed time and a time for each further rank. docs/planning.md has the fit.
 _LATENCY_SECONDS: dict[Link, tuple[float, float]] = {
-    "nvlink": (10e-6, 1e-6),
+    "nvlink": (12e-6, 1.2e-6),
     "p2p": (15e-6, 3e-6),
     "pcie": (28e-6, 6e-6),
 }

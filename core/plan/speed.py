@@ -10,7 +10,7 @@ from tplocal.core.plan.links import Fabric
 
 # The share of a card's rated bandwidth that the products reach, and a layer's small kernels.
 _EFFICIENCY = 0.87
-_GPU_LAYER_SECONDS = 40e-6
+_GPU_LAYER_SECONDS = 25e-6
 _CPU_LAYER_SECONDS = 400e-6
 _UNKNOWN_GPU_GB_S = 250.0
 _CORE_GB_S, _HOST_GB_S = 10.0, 50.0

@@ -1,0 +1,107 @@
+"""The folder of named profiles."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import tomlkit
+
+from tplocal.core.errors import InputError
+from tplocal.core.hardware.machine import Gpu, Machine
+from tplocal.core.plan.cards import pick_gpus
+from tplocal.core.settings import Settings
+from tplocal.core.units import MIB
+from tplocal.profiles.schema import VERSION, Profile, read_profile
+from tplocal.profiles.toml_file import normal_key, write_atomically
+
+_NAME = re.compile(r"\w[\w.+-]{0,63}")
+
+
+def profile_folder() -> Path:
+    return platformdirs.user_config_path("tplocal") / "profiles"
+
+
+def profile_names() -> list[str]:
+    return sorted(path.stem for path in profile_folder().glob("*.toml"))
+
+
+def named_path(name: str) -> Path:
+    if not _NAME.fullmatch(name):
+        raise InputError(
+            f"{name!r} cannot name a profile.", "Use up to 64 letters, digits, dots, dashes and underscores."
+        )
+    return profile_folder() / f"{name.removesuffix('.toml')}.toml"
+
+
+def load_profile(name_or_file: str) -> Profile:
+    """A bare name means the saved profile, if there is one, even where a file has that name too."""
+    file = Path(os.path.expanduser(name_or_file))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if not _NAME.fullmatch(name_or_file) or (
+        file.is_file() and (file.suffix == ".toml" or name_or_file not in profile_names())
+    ):
+        return read_profile(file)
+    return read_profile(_existing(name_or_file))
+
+
+def remove_profile(name: str) -> None:
+    try:
+        _existing(name).unlink()
+    except OSError as error:
+        raise InputError(f"The profile {name} cannot be removed: {error.strerror}.") from None
+
+
+def _existing(name: str) -> Path:
+    if not (path := named_path(name)).exists():
+        close = difflib.get_close_matches(name, profile_names(), n=1)
+        remedy = f"Did you mean {close[0]}?" if close else f"Make it with: tplocal profile save {name} MODEL"
+        raise InputError(f"There is no profile named {name} in {profile_folder()}.", remedy, code="unknown-profile")
+    return path
+
+
+def save_profile(name: str, options: Mapping[str, object], machine: Machine) -> Path:
+    """Set these options. An existing profile keeps its other keys, its order and its comments."""
+    path = named_path(name)
+    earlier = read_profile(path) if path.exists() else Profile(path, {}, [], tomlkit.document())
+    document, settings = earlier.document, earlier.settings(options)
+
+    changes: dict[str, Any] = {"version": VERSION} | {key: _stored(key, settings) for key in options}
+    if "tp" in options or "split" in options:
+        changes |= {key: _stored(key, settings) for key in ("tp", "split") if key in earlier.options}
+    if "gpus" in options or not earlier.options:
+        cards = pick_gpus(machine, settings)
+        if cards and str(options.get("gpus")).strip().lower() not in ("all", "auto"):
+            changes["gpus"] = [gpu.uuid for gpu in cards]
+        if cards or earlier.hardware:
+            changes["hardware"] = _hardware_note(cards)
+
+    spelling = {normal_key(key): key for key in document}
+    for key, value in changes.items():
+        document[spelling.get(key, key)] = value
+    text = tomlkit.dumps(document).replace("\n", earlier.newline)
+    write_atomically(path, text, private=settings.api_key is not None)
+    return path
+
+
+def _stored(key: str, settings: Settings) -> object:
+    value = getattr(settings, key)
+    if value is None:
+        return "auto"
+    if key == "model" and not value.startswith("~") and os.path.isdir(value):  # noqa: PTH112 (never raises)
+        return str(Path(value).absolute())
+    if key in ("context", "cache") and value % 1024 == 0:
+        return f"{value // 1024}k"
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _hardware_note(cards: list[Gpu]) -> tomlkit.items.Array:
+    # Inline tables, so that a key added at the end of the file still belongs to the profile.
+    note = tomlkit.array()
+    for gpu in dict.fromkeys(cards):
+        entry = tomlkit.inline_table()
+        entry.update(uuid=gpu.uuid, name=gpu.name, memory=f"{gpu.total_bytes // MIB} MiB")
+        note.append(entry)
+    return note.multiline(bool(cards))
