@@ -1,31 +1,17 @@
 """The benchmark's default models, and its result in words."""
 
-import json
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from tplocal.app.wording import device_name
 from tplocal.core.bench import Result, Workload
+from tplocal.core.checkpoint.shapes import shape_folder
 from tplocal.core.hardware.discovery import discover
 from tplocal.core.plan.plan import Plan
 from tplocal.core.settings import Settings
 from tplocal.core.text.printable import printable
-
-_KEYS = (
-    "num_hidden_layers",
-    "hidden_size",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-    "tie_word_embeddings",
-)
-_GPU_SHAPE = "Llama-3.1-8B-shape", (32, 4096, 14_336, 32, 8, 128_256, False)
-_CPU_SHAPE = "SmolLM2-135M-shape", (30, 576, 1536, 9, 3, 49_152, True)
 
 
 @contextmanager
@@ -34,12 +20,7 @@ def bench_model(settings: Settings) -> Iterator[Settings]:
     if settings.model:
         yield settings
         return
-    name, values = _GPU_SHAPE if settings.gpus != "cpu" and discover().gpus else _CPU_SHAPE
-    config = {"model_type": "llama", "max_position_embeddings": 131_072, **dict(zip(_KEYS, values, strict=True))}
-    with tempfile.TemporaryDirectory(prefix="tplocal-") as scratch:
-        folder = Path(scratch) / name
-        folder.mkdir()
-        (folder / "config.json").write_text(json.dumps(config))
+    with shape_folder("Llama-3.1-8B" if settings.gpus != "cpu" and discover().gpus else "SmolLM2-135M") as folder:
         yield replace(settings, model=str(folder))
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tplocal.app.commands import bench, chat, machine, plan, profile, serve
+from tplocal.app.commands import bench, chat, doctor, machine, plan, profile, serve
 from tplocal.app.options import Options, settings_from, with_options
 from tplocal.core.errors import InputError, StoppedError, TplocalError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
 app.command("chat")(chat.chat)
 app.command("serve")(serve.serve)
 app.command("plan")(plan.plan)
+app.command("doctor")(doctor.doctor)
 app.command("bench")(bench.bench)
 app.add_typer(profile.app, name="profile")
 app.add_typer(machine.app, name="machine")
@@ -66,8 +67,12 @@ def root(
     raise typer.Exit(application.return_code or 0)
 
 
+class _StopRequested(BaseException):
+    """Not an `Exception`, since a signal can raise it inside any `except Exception`."""
+
+
 def _request_stop(number: int, frame: object) -> NoReturn:
-    raise StoppedError
+    raise _StopRequested
 
 
 def main() -> None:
@@ -76,7 +81,7 @@ def main() -> None:
             signal.signal(number, _request_stop)
     try:
         app(prog_name="tplocal")
-    except StoppedError:
+    except (_StopRequested, StoppedError):
         pass
     except TplocalError as error:
         from tplocal.app.console import print_failure

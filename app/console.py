@@ -1,11 +1,12 @@
 """Progress and failures on stderr, for the commands that have no screen of their own."""
 
 import sys
+import textwrap
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tplocal.app.wording import download_status, launch_summary
+from tplocal.app.wording import download_status, launch_summary, problem_text
 from tplocal.core.errors import TplocalError
 from tplocal.core.events import DownloadProgress, Event, LogLine, Notice, Planned, RankProgress
 from tplocal.core.messages import Phase
@@ -26,6 +27,9 @@ def print_failure(error: TplocalError) -> None:
     say(f"Error: {error.message}")
     if error.remedy:
         say(f"  {error.remedy}")
+    # A traceback stays in the log. What a rank printed, and where a stalled one stands, are shown.
+    if error.evidence and error.code != "internal":
+        say(textwrap.indent(error.evidence, "  | "))
     if error.log_path:
         say(f"  Log: {error.log_path}")
 
@@ -43,9 +47,7 @@ class ProgressPrinter:
             case Planned(plan):
                 say(launch_summary(plan))
             case Notice(problem):
-                say(
-                    f"{'Note' if problem.severity == 'info' else 'Warning'}: {problem.message} {problem.remedy}".strip()
-                )
+                say(problem_text(problem))
             case DownloadProgress():
                 self._print_download(event)
             case RankProgress(rank, _, phase) if self._phases.get(rank) != phase:

@@ -10,7 +10,7 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.table import Table
 from rich.text import Text
 
-from tplocal.app.wording import device_name, devices
+from tplocal.app.wording import device_name, devices, problem_label
 from tplocal.core.errors import Problem
 from tplocal.core.plan.layout import Layout, RankPlan
 from tplocal.core.plan.plan import Need, Plan
@@ -23,7 +23,7 @@ _KEY = (
     ("▓", "green", "cache"),
     ("▒", "yellow", "the rest"),
     ("·", "dim", "free"),
-    ("x", "red", "other programs"),
+    ("x", "red", "already in use"),
 )
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
 
@@ -50,21 +50,16 @@ def problem_view(problem: Problem) -> RenderableType:
     table = Table.grid(padding=(0, 1))
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
-    label = "Note:" if problem.severity == "info" else f"{problem.severity.capitalize()}:"
+    label = problem_label(problem)
     table.add_row(
         Text(label, _SEVERITY_STYLES[problem.severity]), plain(f"{problem.message}\n{problem.remedy}".strip())
     )
     return table
 
 
-def plan_view(plan: Plan) -> RenderableType:
-    sections = (
-        [_verdict(plan), *map(problem_view, plan.problems)],
-        _bars(plan),
-        [_breakdown(plan)],
-        [_host(plan)],
-        _choices(plan),
-    )
+def plan_view(plan: Plan, *, with_problems: bool = True) -> RenderableType:
+    problems = map(problem_view, plan.problems) if with_problems else ()
+    sections = [_verdict(plan), *problems], _bars(plan), [_breakdown(plan)], [_host(plan)], _choices(plan)
     lines: list[RenderableType] = []
     for section in sections:
         if parts := list(section):

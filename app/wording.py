@@ -1,5 +1,6 @@
 """Sentences that the console and the TUI share."""
 
+from tplocal.core.errors import Problem
 from tplocal.core.events import DownloadProgress
 from tplocal.core.generation import Generation
 from tplocal.core.hardware.machine import Gpu
@@ -23,6 +24,15 @@ def launch_summary(plan: Plan) -> str:
         f"{plan.checkpoint.name}: {counted(layout.tp, 'rank')} on {devices(layout)}, "
         f"{plan.dtype}, context {layout.context:,}"
     )
+
+
+def problem_label(problem: Problem) -> str:
+    return "Note:" if problem.severity == "info" else f"{problem.severity.capitalize()}:"
+
+
+def problem_text(problem: Problem) -> str:
+    """The remedy has a line of its own, unwrapped, so that it can be pasted."""
+    return f"{problem_label(problem)} {problem.message}\n  {problem.remedy}".strip()
 
 
 def download_status(progress: DownloadProgress, received_bytes: int, seconds: float) -> str:

@@ -29,6 +29,7 @@ class Dispatcher:
         self.plan = plan
         self.codec = codec
         self.load = Load(0, 0, 0, plan.layout.capacity.pages - 1, 0)
+        self.healthy = True  # False from the first sign of trouble, before its cause is known
         self._emit = emit
         self._leader: RankProcess | None = None
         self._ids = itertools.count()

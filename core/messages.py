@@ -36,6 +36,7 @@ class Assignment(Struct, kw_only=True, tag=True):
     capacity: Capacity
     scratch_bytes: int
     pinned_memory: bool
+    nccl: bool  # otherwise gloo
     rendezvous_fd: int
     step_fds: list[int]  # rank 0 has one for each other rank, and those have one for rank 0
 

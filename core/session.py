@@ -2,6 +2,8 @@
 
 import threading
 import traceback
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
@@ -10,6 +12,8 @@ from tplocal.core.dispatch import Dispatcher
 from tplocal.core.errors import InputError, MachineError, Problem, StoppedError, TplocalError
 from tplocal.core.events import DownloadProgress, Event, Listener, Notice, Planned, State, StateChanged
 from tplocal.core.hardware.discovery import discover
+from tplocal.core.hardware.machine import Machine
+from tplocal.core.launch.fallbacks import with_fallbacks
 from tplocal.core.launch.logfile import LogFile
 from tplocal.core.launch.supervisor import Supervisor
 from tplocal.core.plan.plan import Plan
@@ -21,8 +25,16 @@ from tplocal.core.text.codec import Codec
 class Session:
     """The launch runs on a thread of its own, so any thread may start, wait for or stop it."""
 
-    def __init__(self, settings: Settings, listener: Listener | None = None, *, random_weights: bool = False) -> None:
-        """`random_weights` lets a folder with only a config run, for benchmarks."""
+    def __init__(
+        self,
+        settings: Settings,
+        listener: Listener | None = None,
+        *,
+        random_weights: bool = False,
+        machine: Callable[[], Machine] = discover,
+    ) -> None:
+        """`random_weights` lets a folder with only a config run, for benchmarks and checks."""
+        self._machine = machine
         self.settings = settings
         self.state: State = "new"
         self.failure: TplocalError | None = None
@@ -65,8 +77,8 @@ class Session:
     def stop(self) -> None:
         """When this returns, no rank is left."""
         self._stop.set()
-        # Before this state there are no ranks, and the thread may be waiting on the network.
-        if self.state not in ("new", "planning") and threading.current_thread() is not self._thread:
+        # In these states there are no ranks yet, and the thread may be waiting on the network.
+        if self.state not in ("new", "planning", "downloading") and threading.current_thread() is not self._thread:
             self._ended.wait()
 
     def _run(self) -> None:
@@ -113,13 +125,21 @@ class Session:
         for problem in [*plan.problems, *(() if self._random_weights else codec.problems())]:
             self._emit(Notice(problem))
 
-        self._dispatcher = Dispatcher(plan, codec, self._emit)
         self._enter("starting")
+        with_fallbacks(plan, partial(self._supervise, codec), self._emit)
+
+    def _supervise(self, codec: Codec, plan: Plan, on_ready: Callable[[], None]) -> None:
+        def ready() -> None:
+            on_ready()
+            self._enter("ready")
+            self._settled.set()
+
         self._check_not_stopped()
-        Supervisor(plan, self._dispatcher, self._emit, self._on_ready, self.settings.stall_timeout).run({}, self._stop)
+        self._dispatcher = Dispatcher(plan, codec, self._emit)
+        Supervisor(plan, self._dispatcher, self._emit, ready, self.settings.stall_timeout).run(self._stop)
 
     def _plan(self, checkpoint: Checkpoint) -> Plan:
-        plan = make_plan(checkpoint, discover(), self.settings)
+        plan = make_plan(checkpoint, self._machine(), self.settings)
         if plan.obstacle:
             raise MachineError.from_problem(plan.obstacle)
         self._check_not_stopped()
@@ -134,10 +154,6 @@ class Session:
     def _check_not_stopped(self) -> None:
         if self._stop.is_set():
             raise StoppedError
-
-    def _on_ready(self) -> None:
-        self._enter("ready")
-        self._settled.set()
 
     def _enter(self, state: State) -> None:
         self.state = state

@@ -56,8 +56,8 @@ def _read(path: Path) -> Machine:
     indices = sorted({gpu.index for gpu in gpus})
     links = dict.fromkeys(combinations(indices, 2), root.get("links", _link, _LINKS[0]))
     for link in _LINKS[1:]:
-        for group in root.get(link, _groups(indices), []):
-            links |= dict.fromkeys(combinations(group, 2), link)
+        groups: list[list[int]] = root.get(link, _groups(indices), [])
+        links |= {pair: link for group in groups for pair in combinations(group, 2)}
     ram_bytes = root.require("ram", parse_bytes, '"64 GiB"')
     return Machine(
         name=root.get("name", parse_text, path.stem),
@@ -134,7 +134,7 @@ def export_machine(machine: Machine) -> str:
         "shm": f"{machine.shm_bytes // MIB} MiB",
         "cpus": machine.cpus,
         "links": slowest,
-        **{link: groups or None for link, groups in faster.items()},
+        **{str(link): groups or None for link, groups in faster.items()},
         "wsl": machine.wsl or None,
         "gpu": [_exported_gpu(gpu) for gpu in machine.gpus] or None,
     }

@@ -72,7 +72,8 @@ class Profile:
             indices = ",".join(str(gpu.index) for name in wanted if (gpu := found[name]))
             remedy = f"The equivalent here is {stand_ins}: add --gpus {indices}, or save the profile again with it."
         else:
-            remedy = f"No equivalent card is here. To plan with what there is, add --gpus {'all' if machine.gpus else 'cpu'} --tp auto."
+            everything = "all" if machine.gpus else "cpu"
+            remedy = f"No equivalent card is here. To plan with what there is, add --gpus {everything} --tp auto."
         missing = ", ".join(f"{saved[name].name} ({name})" if name in saved else name for name in gone)
         reasons = "".join(f" {problem.message}" for problem in machine.problems)
         message = f"The profile {self.path.stem} uses {missing}, which {machine.name} does not have.{reasons}"

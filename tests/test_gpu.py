@@ -35,3 +35,18 @@ def test_realistic_widths_and_a_prompt_of_several_chunks(tmp_path, tp, dtype):
     save_tiny(tmp_path, "llama", max_position_embeddings=8192, **widths)
     with launch(tmp_path, tp, dtype) as model:
         assert_matches_in_16_bits(model, tmp_path, getattr(torch, dtype), long_prompt=4500, device="cuda")
+
+
+def test_without_a_compiler_the_plain_kernels_run_and_say_so(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    with tplocal.launch(tiny("qwen2"), gpus="0", dtype="bfloat16") as model:
+        assert "sudo apt install gcc" in model._session.log_path.read_text()
+        assert_matches_in_16_bits(model, tiny("qwen2"), torch.bfloat16)
+
+
+def test_without_shared_memory_the_ranks_use_gloo(tiny, monkeypatch):
+    monkeypatch.setattr("tplocal.core.hardware.host.free_shm_bytes", lambda: 0)
+    with launch(tiny(), 2, "bfloat16") as model:
+        assert model.plan["transport"] == "gloo"
+        assert_matches_in_16_bits(model, tiny(), torch.bfloat16)

@@ -37,7 +37,11 @@ def plan(
         from rich.console import Console
 
         from tplocal.app.plan_view import plan_view
+        from tplocal.app.wording import problem_text
+        from tplocal.core.text.printable import printable
 
         console = Console()
-        console.print(plan_view(result), width=min(console.width, 110))
+        console.print(plan_view(result, with_problems=False), width=min(console.width, 110))
+        for problem in result.problems:
+            print(printable(f"\n{problem_text(problem)}"))
     raise typer.Exit(0 if result.fits else MachineError.exit_status)

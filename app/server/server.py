@@ -64,10 +64,10 @@ class ApiServer:
 
 async def _health(request: Request) -> JSONResponse:
     try:
-        current_requests(request)
+        reason = None if current_requests(request).healthy else "A rank has stopped answering."
     except TplocalError as error:
-        return JSONResponse({"status": "unavailable", "reason": error.message}, 503)
-    return JSONResponse({"status": "ok"})
+        reason = error.message
+    return JSONResponse({"status": "unavailable", "reason": reason}, 503) if reason else JSONResponse({"status": "ok"})
 
 
 async def _refuse(request: Request, error: Exception) -> JSONResponse:

@@ -1,5 +1,7 @@
 """The application: its two screens, and the session and API server that outlive them."""
 
+import asyncio
+import signal
 from typing import TYPE_CHECKING, ClassVar
 
 from textual import on
@@ -30,6 +32,10 @@ class TplocalApp(App[None]):
         self._server: ApiServer | None = None
 
     def on_mount(self) -> None:
+        if not self.is_headless:
+            # Leaving through the event loop puts the terminal back as it was.
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                asyncio.get_running_loop().add_signal_handler(number, self.exit)
         self.push_screen(SetupScreen(self._settings))
         if self._start:
             self.post_message(SetupScreen.Launch(self._settings))

@@ -20,11 +20,10 @@ class Group:
         self.size = size
         self.device = device
 
-    def connect(self, rendezvous_fd: int) -> None:
+    def connect(self, rendezvous_fd: int, nccl: bool) -> None:
         if self.size == 1:
             return
-        on_gpu = self.device.type == "cuda"
-        if not on_gpu:
+        if not nccl:
             # gloo's socket thread spins on a lock. With few cores it wakes by displacing the very
             # thread that holds the lock, and under this policy a waking thread displaces nobody.
             with suppress(OSError):
@@ -32,12 +31,12 @@ class Group:
         store = distributed.FileStore(f"/proc/self/fd/{rendezvous_fd}", self.size)  # type: ignore[attr-defined]
         store.set_timeout(_NEVER)
         distributed.init_process_group(
-            "nccl" if on_gpu else "gloo",
+            "nccl" if nccl else "gloo",
             store=store,
             rank=self.rank,
             world_size=self.size,
             timeout=_NEVER,
-            device_id=self.device if on_gpu else None,
+            device_id=self.device if nccl else None,
         )
 
     def all_reduce(self, x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import msgspec
 from tplocal.core.errors import MachineError, Problem
 from tplocal.core.hardware import cuda_probe, host, nvml
 from tplocal.core.hardware.machine import Gpu, Machine
+from tplocal.core.hardware.transport_memory import read_transports
 from tplocal.core.hardware.visible import apply_mask
 
 _JETSON_MARK = Path("/etc/nv_tegra_release")
@@ -38,6 +39,7 @@ def discover() -> Machine:
         cpus=host.usable_cpus(cgroups),
         wsl=host.is_wsl(),
         problems=tuple(found.problems),
+        transports=read_transports(),
     )
 
 

@@ -1,5 +1,6 @@
 """A machine, whether discovered or read from a file. None means that the figure is unknown."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct, field
@@ -8,6 +9,21 @@ from tplocal.core.errors import Problem
 
 # `p2p` is PCIe with peer access; `pcie` goes through host memory.
 Link = Literal["nvlink", "p2p", "pcie"]
+
+Transport = Literal["default", "no-p2p", "no-cumem", "sockets", "gloo"]
+# In the order in which they are tried. Each does without one more thing that boards and containers break.
+TRANSPORTS: dict[Transport, str] = {
+    "default": "NCCL's usual route",
+    "no-p2p": "host memory instead of peer access (NCCL_P2P_DISABLE=1)",
+    "no-cumem": "/dev/shm instead of peer access (NCCL_P2P_DISABLE=1 NCCL_CUMEM_HOST_ENABLE=0)",
+    "sockets": "NCCL over loopback (NCCL_SHM_DISABLE=1), which is slower",
+    "gloo": "gloo instead of NCCL, without CUDA graphs, which is much slower",
+}
+
+
+def slower_than(transport: Transport) -> list[Transport]:
+    names = list(TRANSPORTS)
+    return names[names.index(transport) + 1 :]
 
 
 class Holder(Struct, frozen=True):
@@ -55,6 +71,13 @@ class Machine(Struct, frozen=True, kw_only=True):
     cpus: int
     wsl: bool = False
     problems: tuple[Problem, ...] = ()
+    transports: dict[str, Transport] = field(default_factory=dict)  # what worked before, by `transport_key`
+
+    def transport_key(self, gpus: Sequence[Gpu]) -> str:
+        return " ".join([f"driver-{self.driver}", *sorted(gpu.uuid for gpu in gpus)])
+
+    def transport_for(self, gpus: Sequence[Gpu]) -> Transport:
+        return self.transports.get(self.transport_key(gpus), "default") if self.transports else "default"
 
     def link(self, first: Gpu, second: Gpu) -> Link:
         return self.links.get((min(first.index, second.index), max(first.index, second.index)), "pcie")

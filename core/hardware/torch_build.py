@@ -40,7 +40,7 @@ def installed_cuda() -> tuple[int, int] | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
-def _cuda_of(machine: Machine) -> tuple[int, int] | None:
+def torch_cuda(machine: Machine) -> tuple[int, int] | None:
     """Another machine is taken to have the build that PyPI installs."""
     return installed_cuda() if machine.local else PYPI_CUDA
 
@@ -54,13 +54,13 @@ def _driver_of(machine: Machine) -> int | None:
 
 
 def can_run(machine: Machine, gpu: Gpu) -> bool:
-    return _build_of(_cuda_of(machine) or PYPI_CUDA).suits(gpu)
+    return _build_of(torch_cuda(machine) or PYPI_CUDA).suits(gpu)
 
 
 def build_problems(machine: Machine, gpus: Sequence[Gpu]) -> list[Problem]:
     if not gpus:
         return []
-    cuda, driver, remedy = _cuda_of(machine), _driver_of(machine), build_remedy(machine, gpus)
+    cuda, driver, remedy = torch_cuda(machine), _driver_of(machine), build_remedy(machine, gpus)
     if cuda is None:
         return [Problem("torch-without-cuda", "error", "The installed torch is a CPU-only build.", remedy)]
 

@@ -11,7 +11,7 @@ from tplocal.core.plan.plan import Plan
 PHASE_SECONDS: dict[Phase, float] = {
     "starting": 120,
     "checking": 120,
-    "connecting": 60,
+    "connecting": 45,
     "loading": 120,
     "warming up": 180,
     "ready": 60,
@@ -30,21 +30,18 @@ class Watchdog:
             step_flops = 2 * plan.parameters * plan.layout.capacity.chunk_tokens
             self._limits["ready"] += round(step_flops / (_SLOW_CORE_FLOPS * plan.machine.cpus))
         self._checked_at = time.monotonic()
-        self._waited = 0.0
+        self._waited = self._frozen_for = 0.0
 
     def progress(self) -> None:
-        self._checked_at, self._waited = time.monotonic(), 0.0
+        self._waited = 0.0
 
-    def overdue(self, ranks: Sequence[RankProcess], working: bool) -> float | None:
-        """The limit that has run out, if one has. Idle ranks owe nothing unless one is frozen."""
-        phase = earliest_phase(ranks)
-        if phase == "ready" and not working and not any(rank.frozen for rank in ranks):
-            self.progress()
-            return None
-        now = time.monotonic()
-        self._waited += min(now - self._checked_at, _LONGEST_TICK_SECONDS)
-        self._checked_at = now
-        return self._limits[phase] if self._waited >= self._limits[phase] else None
+    def overdue(self, ranks: Sequence[RankProcess], *, working: bool, frozen: bool) -> float | None:
+        """The limit that has run out, if one has. Idle ranks owe nothing, unless one is frozen."""
+        now, phase = time.monotonic(), earliest_phase(ranks)
+        elapsed, self._checked_at = min(now - self._checked_at, _LONGEST_TICK_SECONDS), now
+        self._waited = self._waited + elapsed if working or phase != "ready" else 0.0
+        self._frozen_for = self._frozen_for + elapsed if frozen else 0.0
+        return self._limits[phase] if max(self._waited, self._frozen_for) >= self._limits[phase] else None
 
 
 def earliest_phase(ranks: Sequence[RankProcess]) -> Phase:

@@ -39,17 +39,17 @@ def explain_end(
     first, *others = sorted(ended, key=lambda rank: (_is_echo(rank), rank.crash is not None, rank.ended_at or 0))
     who, doing = f"Rank {first.rank}{_card(plan, first)}", _DOING[first.phase]
     said = "\n".join([*first.tail, first.crash.summary if first.crash else ""])
-    lines = first.crash.traceback.splitlines() if first.crash else []
-    evidence = [*(line for line in first.tail if not line.startswith("INFO "))][-_EVIDENCE_LINES:] + lines[
-        -_EVIDENCE_LINES:
-    ]
+    # The traceback itself is in the log.
+    printed = [line for line in first.tail if not line.startswith("INFO ")][-_EVIDENCE_LINES:]
+    evidence = printed + (
+        first.crash.summary.splitlines()[:_EVIDENCE_LINES] if first.crash and not first.crash.remedy else []
+    )
     evidence += [f"Then rank {rank.rank} ended: {_last_words(rank)}" for rank in others]
 
     kind: type[TplocalError] = RankError
     if first.crash and first.crash.remedy:
         code, what, remedy = (first.crash.code, f"failed while {doing}. {first.crash.summary}", first.crash.remedy)
         kind = InputError if code == "bad-checkpoint" else MachineError if first.phase in _PREFLIGHT else RankError
-        evidence = evidence[len(evidence) - len(others) :]
     elif (status := first.exit_status() or 0) < 0 and not first.crash and -status != signal.SIGABRT:
         oom = None if oom_kills is None or oom_kills_before is None else oom_kills > oom_kills_before
         code, cause, remedy = _signal_cause(plan, -status, oom)
@@ -131,7 +131,7 @@ def explain_stall(ranks: Sequence[RankProcess], limit: float) -> TplocalError:
         kind = MachineError if phase == "connecting" else RankError
         return kind(
             f"Every rank has waited {limit:g} s in a collective while {_DOING[phase]}.",
-            "Disable the IOMMU and PCIe ACS in the firmware, or run with NCCL_P2P_DISABLE=1, or use --tp 1.",
+            "Disable the IOMMU and PCIe ACS in the firmware, or use one card with --tp 1.",
             code="collective-hang",
             evidence=evidence,
         )

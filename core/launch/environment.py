@@ -22,11 +22,16 @@ _KEPT = {
 }
 
 
+_NO_P2P = {"NCCL_P2P_DISABLE": "1"}
+_NO_CUMEM = _NO_P2P | {"NCCL_CUMEM_HOST_ENABLE": "0"}
+_TRANSPORT_VARIABLES = {"no-p2p": _NO_P2P, "no-cumem": _NO_CUMEM, "sockets": _NO_CUMEM | {"NCCL_SHM_DISABLE": "1"}}
+
+
 def rank_threads(plan: Plan) -> int:
     return max(1, plan.machine.cpus // plan.layout.tp)
 
 
-def rank_environment(plan: Plan, rank: int, transport: Mapping[str, str]) -> dict[str, str]:
+def rank_environment(plan: Plan, rank: int) -> dict[str, str]:
     gpu, fabric = plan.layout.ranks[rank].gpu, plan.layout.fabric
     inherited = {
         name: value
@@ -57,9 +62,7 @@ def rank_environment(plan: Plan, rank: int, transport: Mapping[str, str]) -> dic
     if fabric.shared_card:
         # NCCL refuses two ranks on one card unless they seem to be on different hosts.
         environment["NCCL_HOSTID"] = f"tplocal-{os.getpid()}-{rank}"
-    if plan.shm.short:
-        environment["NCCL_SHM_DISABLE"] = "1"
-    return environment | _import_path(inherited) | dict(transport)
+    return environment | _import_path(inherited) | _TRANSPORT_VARIABLES.get(fabric.transport, {})
 
 
 def _import_path(inherited: Mapping[str, str]) -> dict[str, str]:

@@ -18,6 +18,20 @@ MAX_FILE_BYTES = 4 * MIB
 KEPT_LAUNCHES = 20
 
 
+def _launch_logs() -> list[Path]:
+    """Oldest first."""
+    return sorted(platformdirs.user_log_path("tplocal").glob("launch-*.log"))
+
+
+def latest_failure() -> list[str]:
+    """The log of the latest launch that failed, if one is still kept."""
+    for path in reversed(_launch_logs()):
+        with suppress(OSError):
+            if " launcher error: " in (text := path.read_text(errors="replace")):
+                return text.splitlines()
+    return []
+
+
 class _QuietHandler(RotatingFileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk must not end a launch or print over the TUI."""
@@ -31,7 +45,7 @@ class LogFile:
         self._handler: logging.Handler = logging.NullHandler()
         with suppress(OSError):
             folder = platformdirs.user_log_path("tplocal", ensure_exists=True)
-            for old in sorted(folder.glob("launch-*.log"))[: 1 - KEPT_LAUNCHES]:
+            for old in _launch_logs()[: 1 - KEPT_LAUNCHES]:
                 for path in folder.glob(f"{old.name}*"):
                     path.unlink(missing_ok=True)
             fd, name = tempfile.mkstemp(".log", time.strftime("launch-%Y%m%d-%H%M%S-"), folder)

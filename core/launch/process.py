@@ -102,7 +102,12 @@ class RankProcess:
 
     def shared_segments(self) -> set[Path]:
         """NCCL removes its files in /dev/shm once every peer has opened them, so an early end leaves them."""
-        return set(map(Path, re.findall(r" (/dev/shm/nccl-[\w-]+)$", self._proc("maps"), re.M)))
+        mapped = re.findall(r" (/dev/shm/nccl-\w+)$", self._proc("maps"), re.M)
+        # One that could not be filled was never mapped, and is known only from NCCL's complaint.
+        failed = re.findall(
+            r"(?:failed to extend|creating shared memory segment) (/dev/shm/nccl-\w+)", "\n".join(self.tail)
+        )
+        return set(map(Path, mapped + failed))
 
     def _proc(self, name: str) -> str:
         """Empty if the rank is gone. Until it is reaped, its pid cannot be another process's."""

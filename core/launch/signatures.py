@@ -9,7 +9,7 @@ from tplocal.core.units import format_bytes
 
 
 def shm_remedy(plan: Plan) -> str:
-    return f"In Docker, use {plan.layout.fabric.shm_flag}. To do without /dev/shm: export NCCL_SHM_DISABLE=1"
+    return f"Make room there, or start the container with {plan.layout.fabric.shm_flag}."
 
 
 def recognise(plan: Plan, rank: int, output: str) -> Problem | None:

@@ -4,7 +4,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from tplocal.core.launch.environment import rank_environment, rank_threads
@@ -18,7 +18,7 @@ _KILL_SECONDS = 20.0
 
 
 @contextmanager
-def running_ranks(plan: Plan, transport: Mapping[str, str]) -> Iterator[list[RankProcess]]:
+def running_ranks(plan: Plan) -> Iterator[list[RankProcess]]:
     ranks: list[RankProcess] = []
     try:
         with ExitStack() as inherited:
@@ -31,7 +31,7 @@ def running_ranks(plan: Plan, transport: Mapping[str, str]) -> Iterator[list[Ran
             for rank in range(plan.layout.tp):
                 step_fds = [pairs[rank - 1][1]] if rank else [pair[0] for pair in pairs]
                 assignment = _assignment(plan, rank, rendezvous_fd, step_fds)
-                ranks.append(RankProcess(assignment, rank_environment(plan, rank, transport)))
+                ranks.append(RankProcess(assignment, rank_environment(plan, rank)))
         yield ranks
     finally:
         _end(ranks)
@@ -51,6 +51,7 @@ def _assignment(plan: Plan, rank: int, rendezvous_fd: int, step_fds: list[int]) 
         capacity=plan.layout.capacity,
         scratch_bytes=own.memory.scratch,
         pinned_memory=own.gpu is not None and not plan.machine.wsl,
+        nccl=own.gpu is not None and plan.layout.fabric.transport != "gloo",
         rendezvous_fd=rendezvous_fd,
         step_fds=step_fds,
     )

@@ -4,9 +4,10 @@ import re
 import selectors
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Protocol
 
+from tplocal.core.errors import TplocalError
 from tplocal.core.events import Level, Listener, LogLine, Notice, RankProgress
 from tplocal.core.hardware.host import Cgroups
 from tplocal.core.launch.channel import PeerGoneError
@@ -26,12 +27,16 @@ _EXIT_SECONDS = 2.0
 class Client(Protocol):
     """Whoever gives the ranks their work."""
 
+    healthy: bool
+
     @property
     def working(self) -> bool: ...
 
     def attach(self, leader: RankProcess) -> None: ...
 
     def deliver(self, rank: int, report: StepDone | Bandwidth) -> None: ...
+
+    def end(self, cause: TplocalError) -> None: ...
 
 
 class Supervisor:
@@ -45,29 +50,35 @@ class Supervisor:
         self._watchdog = Watchdog(plan, stall_timeout)
         self._selector = selectors.PollSelector()
         self._ranks: list[RankProcess] = []
+        self._oom_kills = Cgroups().oom_kills()
 
-    def run(self, transport: Mapping[str, str], stop: threading.Event) -> None:
+    def run(self, stop: threading.Event) -> None:
         """Return once stopped, or raise the first failure. Either way no rank is left."""
-        cgroups = Cgroups()
-        oom_kills = cgroups.oom_kills()
-        with running_ranks(self._plan, transport) as self._ranks:
+        with running_ranks(self._plan) as self._ranks:
             for rank in self._ranks:
                 self._selector.register(rank.output, selectors.EVENT_READ, (rank, self._read_output))
                 self._selector.register(rank.channel.connection, selectors.EVENT_READ, (rank, self._read_reports))
                 self._emit(RankProgress(rank.rank, rank.process.pid, "starting"))
+            try:
+                self._watch(stop)
+            except TplocalError as error:
+                # Open requests hear the cause now: freeing a large card can take seconds.
+                self._client.end(error)
+                raise
 
-            checked_at = time.monotonic()
-            while not stop.is_set():
-                self._pump(_TICK_SECONDS)
-                if any(rank.ended_at for rank in self._ranks):
-                    self._settle()
-                    # A service manager signals the launcher and its ranks together.
-                    if stop.is_set():
-                        return
-                    raise explain_end(self._plan, self._ranks, oom_kills, cgroups.oom_kills())
-                if time.monotonic() - checked_at >= _TICK_SECONDS:
-                    checked_at = time.monotonic()
-                    self._check_on_ranks()
+    def _watch(self, stop: threading.Event) -> None:
+        checked_at = time.monotonic()
+        while not stop.is_set():
+            self._pump(_TICK_SECONDS)
+            if any(rank.ended_at for rank in self._ranks):
+                self._client.healthy = False
+                self._settle()
+                # A service manager signals the launcher and its ranks together.
+                if not stop.is_set():
+                    raise explain_end(self._plan, self._ranks, self._oom_kills, Cgroups().oom_kills())
+            elif time.monotonic() - checked_at >= _TICK_SECONDS:
+                checked_at = time.monotonic()
+                self._check_on_ranks()
 
     def _check_on_ranks(self) -> None:
         for rank in self._ranks:
@@ -75,7 +86,9 @@ class Supervisor:
             if rank.exit_status() is not None:
                 rank.ended_at = time.monotonic()
                 return
-        if limit := self._watchdog.overdue(self._ranks, self._client.working):
+        frozen = any(rank.frozen for rank in self._ranks)
+        self._client.healthy = not frozen
+        if limit := self._watchdog.overdue(self._ranks, working=self._client.working, frozen=frozen):
             raise explain_stall(self._ranks, limit)
 
     def _pump(self, timeout: float) -> None:

@@ -53,7 +53,7 @@ class CardChooser:
         whole = [gpu for gpu in gpus if not gpu.mig]
         self._orders = [self._grown(seed, whole) for seed in whole]
         self._orders.append(sorted(whole, key=lambda gpu: -gpu.free_bytes))
-        self.largest_tp = max(1, len(whole))
+        self.sizes = range(1, min(max(1, len(whole)), goal.model.max_ranks) + 1)
 
     def best_layout(self, tp: int) -> Layout:
         """On the fastest cards that reach the context, or else on those that reach the most."""

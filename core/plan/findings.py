@@ -6,8 +6,9 @@ from dataclasses import replace
 import msgspec
 
 from tplocal.core.errors import Problem
-from tplocal.core.hardware.machine import Gpu, Machine
+from tplocal.core.hardware.machine import TRANSPORTS, Gpu, Machine
 from tplocal.core.hardware.torch_build import build_problems, can_run
+from tplocal.core.plan.cards import CardChooser
 from tplocal.core.plan.layout import Goal, Layout, fit
 from tplocal.core.plan.plan import IdleGpu, Need, Plan
 from tplocal.core.settings import Settings
@@ -87,19 +88,23 @@ def _memory_problems(plan: Plan, settings: Settings, goal: Goal) -> Iterator[Pro
 
 def _ways_to_fit(plan: Plan, settings: Settings, goal: Goal) -> Iterator[str]:
     layout, free_goal = plan.layout, replace(goal, split=None)
-    cards = [rank.gpu for rank in layout.ranks]
-    if goal.split and fit(free_goal, cards).fits:
+    devices = [rank.gpu for rank in layout.ranks]
+    if goal.split and fit(free_goal, devices).fits:
         yield "It fits without --split."
-    if goal.dtype_bytes > 2 and fit(replace(goal, dtype_bytes=2), cards).fits:
+        return
+    if goal.dtype_bytes > 2 and fit(replace(goal, dtype_bytes=2), devices).fits:
         yield "It fits with --dtype bfloat16."
+        return
     if fitting := next((option for option in plan.options if option.fits), None):
         yield f"It fits with --tp {fitting.tp}."
         return
     if layout.gpus:
-        everything = [gpu for gpu in plan.machine.gpus if not gpu.mig][: goal.model.max_ranks]
-        if len(everything) > layout.tp and fit(free_goal, everything).fits:
-            yield "It fits with --gpus all."
-            return
+        cards = [gpu for gpu in plan.machine.gpus if can_run(plan.machine, gpu)]
+        if len(cards) > len(plan.options):
+            chooser = CardChooser(free_goal, cards)
+            if enough := next((each for each in map(chooser.best_layout, chooser.sizes) if each.fits), None):
+                yield f"It fits with --gpus {','.join(str(gpu.index) for gpu in enough.gpus)} --tp {enough.tp}."
+                return
         emptied = [msgspec.structs.replace(gpu, free_bytes=gpu.total_bytes * 99 // 100) for gpu in layout.gpus]
         if fit(goal, emptied).fits:
             names = {holder.name or f"pid {holder.pid}" for gpu in layout.gpus for holder in gpu.holders}
@@ -135,7 +140,7 @@ def _host_problems(plan: Plan) -> Iterator[Problem]:
         yield Problem(
             "shm-short",
             "warning",
-            f"/dev/shm is {_shortage(plan.shm)}, so the ranks do without it, which is slower.",
+            f"/dev/shm is {_shortage(plan.shm)}, so the ranks use {TRANSPORTS[plan.layout.fabric.transport]}.",
             f"Start the container with {plan.layout.fabric.shm_flag}.",
         )
     if plan.disk and plan.disk.short:
@@ -162,6 +167,9 @@ def _device_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:
             yield Problem("no-bfloat16", "error", f"{card} cannot compute in bfloat16.", "Use --dtype float16.")
         message = f"{card} is older than Ampere, so the model runs in plain torch, slower than predicted."
         yield Problem("no-triton", "warning", message)
+    if (remembered := plan.machine.transport_for(layout.gpus)) != "default":
+        message = f"NCCL's usual route has failed between these cards before, so they use {TRANSPORTS[remembered]}."
+        yield Problem("transport-remembered", "warning", message, "To try it again: tplocal doctor")
     if layout.fabric.shared_card:
         yield Problem("shared-gpu", "warning", "Ranks share a card. That tests correctness, and is very slow.")
     if plan.checkpoint.model.dtype == "float32" and plan.dtype != "float32" and not settings.dtype:

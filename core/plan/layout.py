@@ -10,7 +10,7 @@ from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.plan import speed
 from tplocal.core.plan.capacity import Capacity
 from tplocal.core.plan.links import Fabric, fabric_of
-from tplocal.core.plan.memory import GPU_RANK_HOST_BYTES, LAUNCHER_BYTES, Footprint, RankMemory, headroom_bytes
+from tplocal.core.plan.memory import GPU_RANK_HOST_BYTES, Footprint, RankMemory, headroom_bytes, launcher_bytes
 from tplocal.core.plan.sharding import deal_shards
 from tplocal.core.scheduling.pages import PAGE_TOKENS
 from tplocal.core.units import ceil_div
@@ -96,7 +96,15 @@ class _Trial:
         self._shares = [share / sum(shares) for share in shares]
         self._shards = deal_shards(goal.model, self._shares)
         self._footprints = [
-            Footprint(goal.model, shard, goal.dtype_bytes, on_gpu=self._on_gpu, leader=not rank, fabric=self._fabric)
+            Footprint(
+                goal.model,
+                shard,
+                goal.dtype_bytes,
+                on_gpu=self._on_gpu,
+                leader=not rank,
+                fabric=self._fabric,
+                machine=goal.machine,
+            )
             for rank, shard in enumerate(self._shards)
         ]
         self._free = [(gpu.free_bytes if gpu else goal.machine.ram_bytes) // gpus.count(gpu) for gpu in gpus]
@@ -108,8 +116,8 @@ class _Trial:
     def _reserved(self, gpu: Gpu | None) -> int:
         """A rank's part of the device's free memory that the plan must leave alone."""
         if gpu is None:
-            return ceil_div(LAUNCHER_BYTES + self._goal.machine.ram_bytes // 50, len(self._gpus))
-        for_the_host = LAUNCHER_BYTES + GPU_RANK_HOST_BYTES if gpu.unified else 0
+            return ceil_div(launcher_bytes(self._goal.model) + self._goal.machine.ram_bytes // 50, len(self._gpus))
+        for_the_host = launcher_bytes(self._goal.model) + GPU_RANK_HOST_BYTES if gpu.unified else 0
         return ceil_div(headroom_bytes(gpu), self._gpus.count(gpu)) + for_the_host
 
     def _capacity(self, context: int, cache_tokens: int) -> Capacity:

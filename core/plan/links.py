@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from itertools import combinations
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from tplocal.core.hardware.machine import Gpu, Link, Machine
+from tplocal.core.hardware.machine import Gpu, Link, Machine, Transport, slower_than
 from tplocal.core.units import GIB, MIB, ceil_div
 
 # A small all-reduce costs a fixed time and a time for each further rank. docs/planning.md has the fit.
@@ -15,6 +16,7 @@ _LATENCY_SECONDS: dict[Link, tuple[float, float]] = {
     "pcie": (28e-6, 6e-6),
 }
 _ACROSS_SOCKETS = 1.5
+_LOOPBACK = 3.0
 # Ranks that share a card take turns on it, a time slice for each hop.
 _SHARED_CARD_SECONDS = 4.5e-3
 _GLOO_SECONDS = 200e-6
@@ -34,6 +36,11 @@ class Fabric(Struct, frozen=True):
     across_sockets: bool = False
     shared_card: bool = False
     bytes_per_second: float = 2e9
+    transport: Transport = "default"
+
+    def over(self, transport: Transport) -> "Fabric":
+        direct = transport == "default" or self.link is None
+        return replace(self, transport=transport, link=self.link if direct else "pcie")
 
     @property
     def channels(self) -> int:
@@ -47,44 +54,61 @@ class Fabric(Struct, frozen=True):
 
     @property
     def shm_bytes(self) -> int:
-        if self.link is None:
+        """Even over sockets NCCL keeps a pool in /dev/shm. Only gloo needs none."""
+        if self.link is None or self.transport == "gloo":
             return 0
-        through_host = self.link == "pcie" and not self.shared_card
-        return self.ranks * (_PROXY_BYTES + through_host * self.buffer_bytes)
+        through_shm = self.link == "pcie" and self.transport != "sockets" and not self.shared_card
+        return self.ranks * (_PROXY_BYTES + through_shm * self.buffer_bytes)
 
     @property
     def shm_flag(self) -> str:
         """Docker's option, with room to spare."""
-        return f"--shm-size={max(1, ceil_div(self.shm_bytes * 3 // 2, GIB))}g"
+        return f"--shm-size={max(1, ceil_div(self.over('no-p2p').shm_bytes * 3 // 2, GIB))}g"
 
     def all_reduce_seconds(self, message_bytes: int) -> float:
         if self.ranks == 1:
             return 0.0
-        if self.link is None or self.shared_card:
-            return (self.ranks - 1) * (_SHARED_CARD_SECONDS if self.shared_card else _GLOO_SECONDS)
+        if self.link is None or self.transport == "gloo":
+            return self.ranks * _GLOO_SECONDS
+        if self.shared_card:
+            return (self.ranks - 1) * _SHARED_CARD_SECONDS
         fixed, per_rank = _LATENCY_SECONDS[self.link]
         transfer = 2 * (self.ranks - 1) / self.ranks * message_bytes / self.bytes_per_second
-        return (fixed + per_rank * (self.ranks - 1) + transfer) * (_ACROSS_SOCKETS if self.across_sockets else 1)
+        detour = (_ACROSS_SOCKETS if self.across_sockets else 1) * (_LOOPBACK if self.transport == "sockets" else 1)
+        return (fixed + per_rank * (self.ranks - 1) + transfer) * detour
 
     def describe(self) -> str:
         if self.link is None or self.shared_card:
             return "one shared card" if self.shared_card else "-"
+        if self.transport in ("sockets", "gloo"):
+            return "NCCL over loopback" if self.transport == "sockets" else "gloo"
         name = {"nvlink": "NVLink", "p2p": "PCIe peer-to-peer", "pcie": "PCIe"}[self.link]
         return f"{name}, across sockets" if self.across_sockets else name
 
 
 def fabric_of(machine: Machine, gpus: Sequence[Gpu | None]) -> Fabric:
+    """Over the fastest transport that is not known to fail and that /dev/shm has room for."""
+    fabric = ideal_fabric(machine, gpus)
+    if fabric.shm_bytes <= machine.shm_bytes:
+        return fabric
+    return next(each for each in map(fabric.over, slower_than(fabric.transport)) if each.shm_bytes <= machine.shm_bytes)
+
+
+def ideal_fabric(machine: Machine, gpus: Sequence[Gpu | None]) -> Fabric:
+    """As it would be with enough /dev/shm."""
     cards = [gpu for gpu in gpus if gpu]
     if len(cards) < 2:
         return Fabric(len(gpus))
     links = {machine.link(first, second) for first, second in combinations(cards, 2)}
     if links == {"nvlink"}:
-        return Fabric(len(cards), "nvlink", bytes_per_second=_NVLINK_BYTES_PER_SECOND)
-    lanes = min((gpu.pcie_width or 16) * 2.0 ** ((gpu.pcie_generation or 4) - 3) for gpu in cards)
-    return Fabric(
-        len(cards),
-        "pcie" if "pcie" in links else "p2p",
-        across_sockets=len({gpu.numa for gpu in cards} - {None}) > 1,
-        shared_card=len({gpu.uuid for gpu in cards}) < len(cards),
-        bytes_per_second=lanes * _PCIE_3_LANE_BYTES_PER_SECOND,
-    )
+        fabric = Fabric(len(cards), "nvlink", bytes_per_second=_NVLINK_BYTES_PER_SECOND)
+    else:
+        lanes = min((gpu.pcie_width or 16) * 2.0 ** ((gpu.pcie_generation or 4) - 3) for gpu in cards)
+        fabric = Fabric(
+            len(cards),
+            "pcie" if "pcie" in links else "p2p",
+            across_sockets=len({gpu.numa for gpu in cards} - {None}) > 1,
+            shared_card=len({gpu.uuid for gpu in cards}) < len(cards),
+            bytes_per_second=lanes * _PCIE_3_LANE_BYTES_PER_SECOND,
+        )
+    return fabric.over(machine.transport_for(cards))

@@ -5,14 +5,15 @@ from msgspec import Struct
 from tplocal.core.families.description import ModelDescription
 from tplocal.core.families.shard import Shard
 from tplocal.core.families.weights import shard_elements
-from tplocal.core.hardware.machine import Gpu
+from tplocal.core.hardware.machine import Gpu, Machine
+from tplocal.core.hardware.torch_build import torch_cuda
 from tplocal.core.plan.capacity import GATHERED_KEYS, MASK_ROWS, SAMPLING_ROWS, Capacity
 from tplocal.core.plan.links import Fabric
 from tplocal.core.scheduling.pages import PAGE_TOKENS
 from tplocal.core.units import MIB, round_up
 
 # The CUDA context, the kernels that get loaded, cuBLAS's workspace and the allocator's small blocks.
-_CUDA_BYTES = 850 * MIB
+_CUDA_BYTES = 900 * MIB
 _NCCL_BYTES = 250 * MIB
 _GRAPH_LAYER_BYTES = 128 * 1024
 _GRAPH_POOL_BYTES = 48 * MIB
@@ -21,10 +22,12 @@ _SAMPLING_BYTES_PER_LOGIT = 56
 _FRAGMENTATION = 1.2
 
 # Resident memory on the host.
-LAUNCHER_BYTES = 250 * MIB
-GPU_RANK_HOST_BYTES = 1900 * MIB
+_LAUNCHER_BYTES = 130 * MIB
+_TOKENIZER_BYTES_PER_TOKEN = 1200
+GPU_RANK_HOST_BYTES = 1720 * MIB
 NCCL_HOST_BYTES = 600 * MIB
 _CPU_RANK_BYTES = 400 * MIB
+_CUDA_LIBRARY_BYTES = 300 * MIB  # a CUDA build of torch loads them even on the CPU
 
 
 class RankMemory(Struct, frozen=True, kw_only=True):
@@ -44,6 +47,10 @@ class RankMemory(Struct, frozen=True, kw_only=True):
         return self.weights + self.cache + self.working + self.graphs + self.overhead
 
 
+def launcher_bytes(model: ModelDescription) -> int:
+    return _LAUNCHER_BYTES + model.vocabulary * _TOKENIZER_BYTES_PER_TOKEN
+
+
 def headroom_bytes(gpu: Gpu) -> int:
     """Left free on every card, for the driver's reserve and for a desktop that grows."""
     return max(384 * MIB, gpu.total_bytes * 3 // 200)
@@ -53,8 +60,17 @@ class Footprint:
     """A shard summed once, so that trying many contexts is cheap."""
 
     def __init__(
-        self, model: ModelDescription, shard: Shard, dtype_bytes: int, *, on_gpu: bool, leader: bool, fabric: Fabric
+        self,
+        model: ModelDescription,
+        shard: Shard,
+        dtype_bytes: int,
+        *,
+        on_gpu: bool,
+        leader: bool,
+        fabric: Fabric,
+        machine: Machine,
     ) -> None:
+        self._machine = machine
         self._model = model
         self._dtype_bytes = dtype_bytes
         self._on_gpu = on_gpu
@@ -72,7 +88,7 @@ class Footprint:
     def memory(self, capacity: Capacity) -> RankMemory:
         model, batch = self._model, capacity.max_batch
         tables = 4 * (capacity.context * self._rope_width + (batch + 1) * capacity.pages_per_sequence)
-        graphs, overhead = 0, _CPU_RANK_BYTES
+        graphs, overhead = 0, _CPU_RANK_BYTES + (_CUDA_LIBRARY_BYTES if torch_cuda(self._machine) else 0)
         if self._on_gpu:
             launches = len(capacity.graph_batches) * len(model.layers) * _GRAPH_LAYER_BYTES
             graphs = _GRAPH_POOL_BYTES + launches + self._activations(batch) + 2 * self._logits(batch)

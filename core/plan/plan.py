@@ -59,6 +59,7 @@ class Plan:
             **_summary(layout),
             "cache_tokens": layout.capacity.cache_tokens if layout.fits else 0,
             "max_batch": layout.capacity.max_batch,
+            "transport": layout.fabric.transport,
             "reason": self.reason,
             "ranks": [
                 {

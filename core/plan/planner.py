@@ -13,7 +13,8 @@ from tplocal.core.hardware.torch_build import can_run
 from tplocal.core.plan import findings
 from tplocal.core.plan.cards import CardChooser, best_of, pick_gpus
 from tplocal.core.plan.layout import Goal, Layout, fit
-from tplocal.core.plan.memory import GPU_RANK_HOST_BYTES, LAUNCHER_BYTES, NCCL_HOST_BYTES
+from tplocal.core.plan.links import ideal_fabric
+from tplocal.core.plan.memory import GPU_RANK_HOST_BYTES, NCCL_HOST_BYTES, launcher_bytes
 from tplocal.core.plan.plan import Need, Plan
 from tplocal.core.settings import DTYPE_BYTES, Dtype, Settings
 from tplocal.core.units import counted
@@ -51,8 +52,8 @@ def make_plan(checkpoint: Checkpoint, machine: Machine, settings: Settings) -> P
         reason=findings.reason(layout, options, context, forced=tp is not None),
         options=options,
         idle=findings.idle_gpus(machine, picked, layout, options, forced=tp is not None),
-        host_ram=Need(_host_ram_bytes(layout), machine.ram_bytes),
-        shm=Need(layout.fabric.shm_bytes, machine.shm_bytes),
+        host_ram=Need(_host_ram_bytes(model, layout), machine.ram_bytes),
+        shm=Need(ideal_fabric(machine, layout.gpus).shm_bytes, machine.shm_bytes),
         disk=disk,
         problems=[],
     )
@@ -104,12 +105,12 @@ def _options(goal: Goal, picked: Sequence[Gpu], tp: int | None, share_gpu: bool)
     cards = list(dict.fromkeys(picked))
     runnable = [gpu for gpu in cards if can_run(goal.machine, gpu)]
     chooser = CardChooser(goal, runnable if sum(not gpu.mig for gpu in runnable) >= (tp or 1) else cards)
-    return [chooser.best_layout(size) for size in range(1, min(chooser.largest_tp, goal.model.max_ranks) + 1)]
+    return [chooser.best_layout(size) for size in chooser.sizes]
 
 
-def _host_ram_bytes(layout: Layout) -> int:
+def _host_ram_bytes(model: ModelDescription, layout: Layout) -> int:
     """Files in /dev/shm count as RAM as well. The page cache does not: the kernel gives it back."""
-    total = LAUNCHER_BYTES + layout.fabric.shm_bytes
+    total = launcher_bytes(model) + layout.fabric.shm_bytes
     for rank in layout.ranks:
         if rank.gpu:
             total += GPU_RANK_HOST_BYTES + (NCCL_HOST_BYTES if layout.tp > 1 else 0)

@@ -21,14 +21,25 @@ class _Dealer:
     def __init__(self, shares: Sequence[float]) -> None:
         self._shares = [share / sum(shares) for share in shares]
         self._owed = [0.0] * len(shares)
+        # Equal shares come round to the same debts within a few layers.
+        self._dealt: dict[tuple[float, ...], tuple[list[Span], list[float]]] = {}
 
     def deal(self, width: int, unit: int = 1) -> list[Span]:
+        key = (width, unit, *self._owed)
+        if key not in self._dealt:
+            self._dealt[key] = self._deal_afresh(width, unit)
+        spans, self._owed = self._dealt[key]
+        return spans
+
+    def _deal_afresh(self, width: int, unit: int) -> tuple[list[Span], list[float]]:
         units = ceil_div(width, unit)
         due = [owed + share * units for owed, share in zip(self._owed, self._shares, strict=True)]
         counts = _apportion(units, due)
-        self._owed = [amount - count for amount, count in zip(due, counts, strict=True)]
+        # Rounded to a sixty-fourth of a rank's turn, so that equal debts compare equal.
+        grain = 64 * len(due)
+        owed = [round((amount - count) * grain) / grain for amount, count in zip(due, counts, strict=True)]
         edges = [min(edge * unit, width) for edge in accumulate(counts, initial=0)]
-        return [Span(start, stop) for start, stop in pairwise(edges)]
+        return [Span(start, stop) for start, stop in pairwise(edges)], owed
 
     def deal_channels(self, width: int) -> list[Span]:
         ranks = len(self._shares)

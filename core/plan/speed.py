@@ -11,7 +11,8 @@ from tplocal.core.plan.links import Fabric
 # The share of a card's rated bandwidth that the products reach, and a layer's small kernels.
 _EFFICIENCY = 0.87
 _GPU_LAYER_SECONDS = 25e-6
-_CPU_LAYER_SECONDS = 400e-6
+# Without CUDA graphs, Python launches every operation.
+_EAGER_LAYER_SECONDS = 400e-6
 _UNKNOWN_GPU_GB_S = 250.0
 _CORE_GB_S, _HOST_GB_S = 10.0, 50.0
 
@@ -43,7 +44,9 @@ def step_seconds(
 ) -> float:
     stages = zip(*(read_elements(model, shard) for shard in shards), strict=True)
     reading = sum(max(size * dtype_bytes / rate for size, rate in zip(stage, rates, strict=True)) for stage in stages)
-    launches = len(model.layers) * (_GPU_LAYER_SECONDS if on_gpu else _CPU_LAYER_SECONDS)
+    launches = len(model.layers) * (
+        _GPU_LAYER_SECONDS if on_gpu and fabric.transport != "gloo" else _EAGER_LAYER_SECONDS
+    )
     return reading + launches + talking_seconds(model, fabric, dtype_bytes)
 
 

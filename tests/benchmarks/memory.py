@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 import pynvml
 
-from support.shapes import SHAPES, write_checkpoint, write_config
+from support.shapes import SHAPES, write_checkpoint, write_config, write_tokenizer
 from tplocal.app.server.server import ApiServer
 from tplocal.core.events import RankProgress
 from tplocal.core.session import Session
@@ -91,6 +91,8 @@ def main():
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (write_checkpoint if arguments.weights else write_config)(folder, SHAPES[arguments.shape])
+        write_tokenizer(folder, SHAPES[arguments.shape]["vocab_size"])
+        Path("/proc/self/clear_refs").write_text("5")  # forget the peak that writing them caused
         if arguments.occupy:
             command = [sys.executable, "-u", "-c", NEIGHBOUR, str(arguments.occupy)]
             neighbour = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))

@@ -1,5 +1,6 @@
 """The dimensions of published models, and checkpoints of any size written without torch."""
 
+import itertools
 import json
 import math
 
@@ -41,6 +42,15 @@ def write_config(folder, config):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def write_tokenizer(folder, vocabulary):
+    """Nonsense of a real tokenizer's size: as many tokens, and twice as many merges."""
+    letters = [chr(0x4E00 + index) for index in range(60)]
+    words = ["".join(word) for length in (1, 2, 3) for word in itertools.product(letters, repeat=length)][:vocabulary]
+    merges = [[word[:cut], word[cut:]] for word in words for cut in range(1, len(word))]
+    model = {"type": "BPE", "vocab": {word: index for index, word in enumerate(words)}, "merges": merges}
+    (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": model}, ensure_ascii=False))
 
 
 def write_checkpoint(folder, config):

@@ -1,0 +1,50 @@
+import json
+from typing import Annotated
+
+import typer
+
+from tplocal.app.options import AsJson, Options, settings_from, with_options
+from tplocal.core.errors import MachineError
+
+_LOG_LINES = 60
+
+
+@with_options
+def doctor(
+    options: Options,
+    as_json: AsJson = False,
+    report: Annotated[
+        bool,
+        typer.Option("--report", help="For a bug tracker: adds a log, and removes tokens and user and host names."),
+    ] = False,
+) -> None:
+    """Check this machine with a small test launch, and give a remedy for each finding."""
+    from tplocal.app.checkup import check_up, relevant_variables
+    from tplocal.app.console import say
+    from tplocal.app.redaction import redact
+    from tplocal.app.wording import problem_text
+    from tplocal.core.launch.logfile import latest_failure
+    from tplocal.core.text.printable import printable
+
+    settings = settings_from(options, None)
+    say("Checking this machine with a test launch.")
+    checkup = check_up(settings)
+    extras = {}
+    if report:
+        extras["environment"] = [f"{name}={value}" for name, value in relevant_variables().items()]
+        extras["latest_failure"] = latest_failure()[-_LOG_LINES:]
+
+    if as_json:
+        problems = [{key: redact(getattr(each, key)) for key in each.__struct_fields__} for each in checkup.problems]
+        facts = {redact(name): redact(value) for name, value in checkup.facts.items()}
+        sections = {name: list(map(redact, lines)) for name, lines in extras.items()}
+        print(json.dumps({"ok": checkup.ok, "facts": facts, "problems": problems, **sections}, indent=2))
+    else:
+        parts = ["\n".join(f"{name:<12} {value}" for name, value in checkup.facts.items())]
+        parts += map(problem_text, checkup.problems)
+        parts += [
+            "\n  ".join([f"{name.replace('_', ' ').capitalize()}:", *lines]) for name, lines in extras.items() if lines
+        ]
+        text = printable("\n\n".join([*parts, "Ready to launch." if checkup.ok else "Not ready to launch."]))
+        print(redact(text) if report else text)
+    raise typer.Exit(0 if checkup.ok else MachineError.exit_status)

@@ -1,0 +1,38 @@
+"""Which transport worked for a set of cards under a driver. Losing this file costs only a retry."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import platformdirs
+
+from tplocal.core.hardware.machine import Transport
+
+
+class _Stored(msgspec.Struct):
+    version: Literal[1]
+    transports: dict[str, Transport]
+
+
+def _path() -> Path:
+    return platformdirs.user_state_path("tplocal") / "transports.json"
+
+
+def read_transports() -> dict[str, Transport]:
+    try:
+        return msgspec.json.decode(_path().read_bytes(), type=_Stored).transports
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+        return {}
+
+
+def remember_transport(key: str, transport: Transport) -> None:
+    known = read_transports()
+    if known.get(key, "default") == transport:
+        return
+    with suppress(OSError):
+        _path().parent.mkdir(parents=True, exist_ok=True)
+        draft = _path().with_suffix(f".{os.getpid()}")
+        draft.write_bytes(msgspec.json.encode(_Stored(1, known | {key: transport})))
+        draft.replace(_path())

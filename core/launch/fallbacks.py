@@ -1,0 +1,42 @@
+"""When the ranks cannot talk, start them again over a plainer transport, and remember what worked."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from tplocal.core.errors import MachineError, Problem
+from tplocal.core.events import Listener, Notice
+from tplocal.core.hardware.machine import TRANSPORTS, Transport, slower_than
+from tplocal.core.hardware.transport_memory import remember_transport
+from tplocal.core.plan.plan import Plan
+
+# A `MachineError` with one of these codes comes from the preflight, before any weight was read.
+_TRANSPORT_FAILURES = ("collective-hang", "wrong-sum", "nccl-shm", "nccl-peer-access", "nccl-error")
+
+
+def fallback_transports(plan: Plan) -> list[Transport]:
+    fabric = plan.layout.fabric
+    slower = slower_than(fabric.transport) if fabric.link else []
+    return [transport for transport in slower if fabric.over(transport).shm_bytes <= plan.machine.shm_bytes]
+
+
+def with_fallbacks(plan: Plan, run: Callable[[Plan, Callable[[], None]], None], emit: Listener) -> None:
+    """`run` launches a plan, calls its second argument once that is ready, and returns when it ends."""
+    remaining = fallback_transports(plan)
+    # A shortage of /dev/shm says nothing about the cards, and the next container may have plenty.
+    cards_at_fault = not plan.shm.short
+    while True:
+        try:
+            return run(plan, partial(_remember, plan) if cards_at_fault else lambda: None)
+        except MachineError as error:
+            if error.code not in _TRANSPORT_FAILURES or not remaining:
+                raise
+            cards_at_fault &= error.code != "nccl-shm"
+            transport = remaining.pop(0)
+            message = f"{error.message} Trying again with {TRANSPORTS[transport]}."
+            emit(Notice(Problem("transport-fallback", "warning", message, error.remedy)))
+            plan = replace(plan, layout=replace(plan.layout, fabric=plan.layout.fabric.over(transport)))
+
+
+def _remember(plan: Plan) -> None:
+    remember_transport(plan.machine.transport_key(plan.layout.gpus), plan.layout.fabric.transport)
