@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
@@ -72,22 +73,29 @@ class _StopRequested(BaseException):
 
 
 def _request_stop(number: int, frame: object) -> NoReturn:
-    raise _StopRequested
+    raise _StopRequested(number)
 
 
 def main() -> None:
+    if sys.stdin is None:
+        sys.stdin = Path(os.devnull).open()  # noqa: SIM115 (it stays open)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # respect nohup
             signal.signal(number, _request_stop)
     try:
         app(prog_name="tplocal")
-    except (_StopRequested, StoppedError):
+    except _StopRequested as stop:
+        # For these two commands, 0 is a verdict.
+        sys.exit(128 + stop.args[0] if sys.argv[1:2] in (["doctor"], ["plan"]) else 0)
+    except StoppedError:
         pass
     except TplocalError as error:
         from tplocal.app.console import print_failure
 
         print_failure(error)
         sys.exit(error.exit_status)
-    except BrokenPipeError:
+    except OSError as error:
         # Python flushes stdout once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            sys.exit(f"Error: {error}")

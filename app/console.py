@@ -3,13 +3,14 @@
 import sys
 import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from tplocal.app.wording import download_status, launch_summary, problem_text
 from tplocal.core.errors import TplocalError
 from tplocal.core.events import DownloadProgress, Event, LogLine, Notice, Planned, RankProgress
 from tplocal.core.messages import Phase
+from tplocal.core.plan.plan import Plan
 from tplocal.core.session import Session
 from tplocal.core.settings import Settings
 from tplocal.core.text.printable import printable
@@ -74,8 +75,14 @@ class ProgressPrinter:
 
 
 @contextmanager
-def console_session(settings: Settings, *, rank_logs: bool = False, random_weights: bool = False) -> Iterator[Session]:
-    session = Session(settings, ProgressPrinter(rank_logs=rank_logs), random_weights=random_weights)
+def console_session(
+    settings: Settings,
+    *,
+    rank_logs: bool = False,
+    random_weights: bool = False,
+    vet: Callable[[Plan], object] | None = None,
+) -> Iterator[Session]:
+    session = Session(settings, ProgressPrinter(rank_logs=rank_logs), random_weights=random_weights, vet=vet)
     try:
         session.start()
         yield session

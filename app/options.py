@@ -31,6 +31,7 @@ _LAUNCH = {
     "cache": ("TOKENS", "The size of the KV cache, for all sequences together."),
     "max_batch": ("N", "The most sequences that run at once (32)."),
     "dtype": ("NAME", "auto (the default), bfloat16, float16 or float32."),
+    "chat_template": ("FILE", "A Jinja chat template, in place of the model's own."),
     "share_gpu": (None, "Allow several ranks on one card, for testing."),
     "stall_timeout": ("SECONDS", "How long ranks may go without progress."),
 }

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from tplocal.app.wording import device_name, devices, problem_label
 from tplocal.core.errors import Problem
+from tplocal.core.plan.findings import shortfall
 from tplocal.core.plan.layout import Layout, RankPlan
 from tplocal.core.plan.plan import Need, Plan
 from tplocal.core.text.printable import printable
@@ -73,7 +74,8 @@ def _verdict(plan: Plan) -> Text:
     text.append(f"  {model.family}, {format_parameters(plan.parameters)} parameters, {plan.dtype}\n", "not bold")
     where = "" if plan.machine.local else f" {printable(plan.machine.name)}"
     verdict = (f"Fits{where}", "bold green") if plan.fits else (f"Does not fit{where}", "bold red")
-    text = Text.assemble(text, verdict, f": TP {layout.tp} on {devices(layout)} ({plan.reason})")
+    how = "the compatibility runner" if layout.layerwise else f"TP {layout.tp}"
+    text = Text.assemble(text, verdict, f": {how} on {devices(layout)} ({plan.reason})")
     if plan.fits:
         text.append(f"\nContext {layout.context:,} tokens, cache {layout.capacity.cache_tokens:,} tokens, ")
         text.append(f"{_speed(layout)} tok/s predicted for one stream")
@@ -115,7 +117,9 @@ def _table(headers: Sequence[str], left: Sequence[str] = ()) -> Table:
 
 
 def _breakdown(plan: Plan) -> Table:
-    table = _table(["Rank", "Share", "Weights", "Cache", "Working", "Graphs", "Overhead"])
+    table = _table(
+        ["Part" if plan.layout.layerwise else "Rank", "Share", "Weights", "Cache", "Working", "Graphs", "Overhead"]
+    )
     for index, rank in enumerate(plan.layout.ranks):
         sizes = (rank.memory.weights, rank.memory.cache, rank.memory.working, rank.memory.graphs, rank.memory.overhead)
         table.add_row(str(index), f"{rank.share:.0%}", *(format_bytes(size) if size else "-" for size in sizes))
@@ -136,7 +140,10 @@ def _host(plan: Plan) -> Table:
 
 def _choices(plan: Plan) -> Iterator[RenderableType]:
     if len(plan.options) > 1:
-        table = _table([" ", "TP", "GPUs", "Link", "Context", "Predicted tok/s"], left=["GPUs", "Link"])
+        table = _table(
+            [" ", "Cards" if plan.layout.layerwise else "TP", "GPUs", "Link", "Context", "Predicted tok/s"],
+            left=["GPUs", "Link"],
+        )
         for option in plan.options:
             chosen = option is plan.layout
             table.add_row(
@@ -144,7 +151,7 @@ def _choices(plan: Plan) -> Iterator[RenderableType]:
                 str(option.tp),
                 ",".join(str(gpu.index) for gpu in option.gpus),
                 option.fabric.describe(),
-                f"{option.context:,}" if option.fits else f"{format_bytes(option.shortfall_bytes)} short",
+                f"{option.context:,}" if option.fits else shortfall(option),
                 _speed(option) if option.fits else "-",
                 style="bold" if chosen else "" if option.fits else "dim",
             )

@@ -21,7 +21,7 @@ def devices(layout: Layout) -> str:
 def launch_summary(plan: Plan) -> str:
     layout = plan.layout
     return (
-        f"{plan.checkpoint.name}: {counted(layout.tp, 'rank')} on {devices(layout)}, "
+        f"{plan.checkpoint.name}: {counted(1 if layout.layerwise else layout.tp, 'rank')} on {devices(layout)}, "
         f"{plan.dtype}, context {layout.context:,}"
     )
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from tplocal.core.dispatch import Dispatcher
 from tplocal.core.errors import InputError
+from tplocal.core.families.description import ModelDescription
 from tplocal.core.generation import Generation
+from tplocal.core.plan.plan import Plan
 from tplocal.core.plan.speed import read_elements
 from tplocal.core.settings import DTYPE_BYTES
 
@@ -32,14 +34,20 @@ class Result:
     share_of_roof: float
 
 
-def run_bench(requests: Dispatcher, workload: Workload) -> Result:
-    plan = requests.plan
-    model = plan.checkpoint.model
+def benchmarkable(plan: Plan, workload: Workload) -> ModelDescription:
+    if not isinstance(model := plan.checkpoint.model, ModelDescription):
+        raise InputError("Only the native families can be benchmarked, and transformers would run this model.")
     if (needed := workload.prompt_tokens + workload.output_tokens) > plan.layout.context:
         raise InputError(
             f"The benchmark needs a context of {needed:,} tokens and has {plan.layout.context:,}.",
             "Lower --prompt-tokens or --output-tokens.",
         )
+    return model
+
+
+def run_bench(requests: Dispatcher, workload: Workload) -> Result:
+    plan = requests.plan
+    model = benchmarkable(plan, workload)
     prompts = random.Random(0)
 
     def generate(tokens: int) -> Generation:
@@ -51,7 +59,7 @@ def run_bench(requests: Dispatcher, workload: Workload) -> Result:
     generate(min(8, workload.output_tokens))
     runs = [generate(workload.output_tokens) for _ in range(workload.runs)]
     rates = requests.measure_bandwidth()
-    sizes = [sum(read_elements(model, rank.shard)) * DTYPE_BYTES[plan.dtype] for rank in plan.layout.ranks]
+    sizes = [sum(read_elements(model, shard)) * DTYPE_BYTES[plan.dtype] for shard in plan.layout.shards]
     roof = min(rate / size for rate, size in zip(rates, sizes, strict=True))
     speed = statistics.median(run.tokens_per_second or 0 for run in runs)
     return Result(

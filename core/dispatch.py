@@ -6,6 +6,7 @@ import secrets
 import threading
 from collections.abc import Mapping, Sequence
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 from tplocal.core.errors import InputError, TplocalError
@@ -42,7 +43,9 @@ class Dispatcher:
         if isinstance(prompt, str):
             self._check_length(len(prompt) // _CHARACTERS_PER_TOKEN, "more than ")
             prompt = self.codec.encode(prompt)
-        return self._submit(list(prompt), options, continues=True)
+        return self._submit(
+            [int(token) if isinstance(token, Integral) else token for token in prompt], options, continues=True
+        )
 
     def chat(self, messages: Sequence[Message], options: Mapping[str, Any]) -> Generation:
         return self._submit(self.codec.encode_chat(messages), options, continues=False)

@@ -45,6 +45,23 @@ class Assignment(Struct, kw_only=True, tag=True):
         return len(self.vocabulary_sizes)
 
 
+class ForeignAssignment(Struct, kw_only=True, tag=True):
+    """The first message of the single rank that runs a model through transformers."""
+
+    rank: int = 0
+    gpu_uuids: list[str]
+    weight_limits: list[int]  # the bytes of weights that each card may take
+    threads: int
+    folder: str
+    vocabulary: int
+    dtype: Dtype
+    capacity: Capacity
+    pinned_memory: bool
+
+
+AnyAssignment = Assignment | ForeignAssignment
+
+
 class Submit(Struct, tag=True):
     id: int
     prompt: list[int]
@@ -83,6 +100,7 @@ class Step(Struct, tag=True):
     """One forward pass. Pieces of a single token come first."""
 
     pieces: list[Piece]
+    vacated_slots: tuple[int, ...] = ()  # since the last step; their state may be dropped
 
 
 Order = Step | MeasureBandwidth

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from tplocal.core.errors import TplocalError
 from tplocal.core.launch.channel import Channel, PeerGoneError
-from tplocal.core.messages import Assignment, Command, Crash, Order, Progress
+from tplocal.core.messages import AnyAssignment, Command, Crash, ForeignAssignment, Order, Progress
 
 _PR_SET_PDEATHSIG = 1
 
@@ -26,16 +26,26 @@ def _die_with(launcher_pid: int) -> None:
         os._exit(1)
 
 
-def _serve(assignment: Assignment, launcher: Channel[Command]) -> NoReturn:
+def _serve(assignment: AnyAssignment, launcher: Channel[Command]) -> NoReturn:
     # Importing torch takes seconds and can fail, so it waits until a failure can be reported.
     from tplocal.core.engine.engine import Engine
     from tplocal.core.engine.serving import Leader, follow
 
+    def announce_ready() -> None:
+        # A full collection over torch's million objects would pause decoding for a tenth of a second.
+        gc.freeze()
+        launcher.send(Progress("ready"))
+
+    if isinstance(assignment, ForeignAssignment):
+        from tplocal.core.engine.foreign import ForeignEngine
+
+        leader = Leader(ForeignEngine(assignment, launcher.send), launcher, [])
+        announce_ready()
+        leader.run()
+
     peers: list[Channel[Order]] = [Channel(socket.socket(fileno=fd), Order) for fd in assignment.step_fds]
     engine = Engine(assignment, launcher.send)
-    # A full collection over torch's million objects would pause decoding for a tenth of a second.
-    gc.freeze()
-    launcher.send(Progress("ready"))
+    announce_ready()
     if assignment.rank == 0:
         Leader(engine, launcher, peers).run()
     follow(engine, launcher, peers[0])
@@ -61,7 +71,7 @@ def main() -> NoReturn:
     launcher: Channel[Command] = Channel(connection, Command)
     try:
         # The launcher sends nothing more until this rank is ready, so the two readers cannot clash.
-        _serve(Channel[Assignment](connection, Assignment).receive(), launcher)
+        _serve(Channel[AnyAssignment](connection, AnyAssignment).receive(), launcher)
     except BaseException as error:
         with suppress(PeerGoneError):
             launcher.send(_crash(error))

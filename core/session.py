@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
-from tplocal.core.checkpoint.resolve import resolve
+from tplocal.core.checkpoint.resolve import open_folder, resolve
 from tplocal.core.dispatch import Dispatcher
 from tplocal.core.errors import InputError, MachineError, Problem, StoppedError, TplocalError
 from tplocal.core.events import DownloadProgress, Event, Listener, Notice, Planned, State, StateChanged
@@ -19,7 +19,7 @@ from tplocal.core.launch.supervisor import Supervisor
 from tplocal.core.plan.plan import Plan
 from tplocal.core.plan.planner import make_plan
 from tplocal.core.settings import Settings
-from tplocal.core.text.codec import Codec
+from tplocal.core.text.codec import Codec, given_template
 
 
 class Session:
@@ -32,8 +32,10 @@ class Session:
         *,
         random_weights: bool = False,
         machine: Callable[[], Machine] = discover,
+        vet: Callable[[Plan], object] | None = None,
     ) -> None:
-        """`random_weights` lets a folder with only a config run, for benchmarks and checks."""
+        """`random_weights` lets a bare config run. `vet` may raise to refuse a plan before any download."""
+        self._vet = vet
         self._machine = machine
         self.settings = settings
         self.state: State = "new"
@@ -111,18 +113,21 @@ class Session:
         checkpoint = resolve(self.settings.model)
         if checkpoint.tensors is None and not self._random_weights:
             raise InputError(
-                f"{checkpoint.folder} has a config but no safetensors weights.",
+                f"{checkpoint.folder} has a config but no weights.",
                 "Download the weights into it, or give the model's hub id.",
                 code="bad-checkpoint",
             )
+        if self.settings.chat_template:
+            given_template(self.settings.chat_template)  # a missing file is refused before the download
         plan = self._plan(checkpoint)
         if checkpoint.downloads:
             self._download(checkpoint)
-            # A download is long enough for free memory to change.
+            # The files can now be checked in full, and free memory has had time to change.
+            checkpoint = open_folder(checkpoint.name, checkpoint.folder)
             plan = self._plan(checkpoint)
-        codec = Codec(checkpoint)
+        codec = Codec(checkpoint, self.settings.chat_template)
         self._emit(Planned(plan))
-        for problem in [*plan.problems, *(() if self._random_weights else codec.problems())]:
+        for problem in plan.problems:
             self._emit(Notice(problem))
 
         self._enter("starting")
@@ -142,6 +147,8 @@ class Session:
         plan = make_plan(checkpoint, self._machine(), self.settings)
         if plan.obstacle:
             raise MachineError.from_problem(plan.obstacle)
+        if self._vet:
+            self._vet(plan)
         self._check_not_stopped()
         return plan
 

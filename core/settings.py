@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -26,6 +27,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     cache: int | None = None
     max_batch: int = 32
     dtype: Dtype | None = None
+    chat_template: str | None = None
     share_gpu: bool = False
     stall_timeout: float | None = None
     host: str = "127.0.0.1"
@@ -48,7 +50,12 @@ def parse_settings(options: Mapping[str, object]) -> Settings:
         except ValueError as error:
             shown = "that" if name == "api_key" else repr(value)
             raise InputError(f"--{name.replace('_', '-')} cannot be {shown}: {error}.") from None
-    return Settings(**values)
+    settings = Settings(**values)
+    if settings.tp and settings.split and settings.tp != len(settings.split):
+        raise InputError(f"--split is for {len(settings.split)} ranks, but --tp is {settings.tp}.")
+    if settings.cache and settings.context and settings.cache < settings.context:
+        raise InputError(f"--cache must hold at least one context of {settings.context:,} tokens.")
+    return settings
 
 
 def parse_option(name: str, value: object) -> object:
@@ -59,9 +66,11 @@ def parse_option(name: str, value: object) -> object:
 
 
 def parse_text(value: object) -> str:
-    if not isinstance(value, str) or not value.strip() or not value.strip().isprintable():
-        raise ValueError("it must be one line of text")
-    return value.strip()
+    # A key or a name may be all digits, which TOML reads as a number.
+    text = str(value).strip() if type(value) in (str, int) else ""
+    if not text or not text.replace("\N{NO-BREAK SPACE}", " ").isprintable():
+        raise ValueError("it must be one line of text, in quotes")
+    return text
 
 
 def parse_flag(value: object) -> bool:
@@ -114,6 +123,12 @@ def _gpus(value: object) -> str | tuple[str, ...]:
     return tuple(items)
 
 
+def _template(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise ValueError("it takes a file or a template's text")
+    return str(value)
+
+
 def _dtype(value: object) -> str:
     name = str(value).strip().lower()
     name = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}.get(name, name)
@@ -131,6 +146,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "cache": _tokens,
     "max_batch": whole_number(1, 256),
     "dtype": _dtype,
+    "chat_template": _template,
     "share_gpu": parse_flag,
     "stall_timeout": parse_positive,
     "host": parse_text,

@@ -1,5 +1,6 @@
 """A profile: launch options under a name, and the cards they were saved for."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from tplocal.core.units import MIB, parse_bytes
 from tplocal.profiles.toml_file import Table, TomlFile
 
 VERSION = 1
+PATH_OPTIONS = ("model", "chat_template")
 # What people who know other engines will try.
 _SYNONYMS = {
     "tensor_parallel_size": "tp",
@@ -87,10 +89,11 @@ def read_profile(path: Path) -> Profile:
     options = {name: value for name, value in root.values.items() if name in OPTION_NAMES}
     for name in options:
         root.get(name, partial(parse_option, name), None)
-    model = root.require("model", parse_text, '"HuggingFaceTB/SmolLM2-135M-Instruct"')
-    # A relative folder is looked for beside the file, so that a profile works from anywhere.
-    if not model.startswith(("/", "~")) and len(model) < 255 and (file.path.parent / model).is_dir():
-        options["model"] = str((file.path.parent / model).resolve())
+    root.require("model", parse_text, '"HuggingFaceTB/SmolLM2-135M-Instruct"')
+    # A relative path is looked for beside the file, so that a profile works from anywhere.
+    for key in PATH_OPTIONS:
+        if key in options and os.path.exists(beside := path.parent / str(options[key]).strip()):  # noqa: PTH110 (never raises)
+            options[key] = str(beside.absolute())
     return Profile(
         path, options, [_saved_card(table) for table in root.tables("hardware")], file.document, file.newline
     )

@@ -15,7 +15,7 @@ from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.plan.cards import pick_gpus
 from tplocal.core.settings import Settings
 from tplocal.core.units import MIB
-from tplocal.profiles.schema import VERSION, Profile, read_profile
+from tplocal.profiles.schema import PATH_OPTIONS, VERSION, Profile, read_profile
 from tplocal.profiles.toml_file import normal_key, write_atomically
 
 _NAME = re.compile(r"\w[\w.+-]{0,63}")
@@ -67,6 +67,12 @@ def save_profile(name: str, options: Mapping[str, object], machine: Machine) -> 
     path = named_path(name)
     earlier = read_profile(path) if path.exists() else Profile(path, {}, [], tomlkit.document())
     document, settings = earlier.document, earlier.settings(options)
+    if not settings.model:
+        raise InputError(
+            f"There is no profile named {name} yet, so it needs a model.", f"Run: tplocal profile save {name} MODEL"
+        )
+    if "model" in options and settings.model.startswith(".") and not Path(settings.model).exists():
+        raise InputError(f"There is no folder named {settings.model}.")
 
     changes: dict[str, Any] = {"version": VERSION} | {key: _stored(key, settings) for key in options}
     if "tp" in options or "split" in options:
@@ -80,7 +86,9 @@ def save_profile(name: str, options: Mapping[str, object], machine: Machine) -> 
 
     spelling = {normal_key(key): key for key in document}
     for key, value in changes.items():
-        document[spelling.get(key, key)] = value
+        # Rewriting an array would lose the comments inside it.
+        if document.get(spelling.get(key, key)) != value:
+            document[spelling.get(key, key)] = value
     text = tomlkit.dumps(document).replace("\n", earlier.newline)
     write_atomically(path, text, private=settings.api_key is not None)
     return path
@@ -90,7 +98,7 @@ def _stored(key: str, settings: Settings) -> object:
     value = getattr(settings, key)
     if value is None:
         return "auto"
-    if key == "model" and not value.startswith("~") and os.path.isdir(value):  # noqa: PTH112 (never raises)
+    if key in PATH_OPTIONS and os.path.exists(value):  # noqa: PTH110 (never raises)
         return str(Path(value).absolute())
     if key in ("context", "cache") and value % 1024 == 0:
         return f"{value // 1024}k"

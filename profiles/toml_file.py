@@ -35,7 +35,9 @@ class TomlFile:
         self.path = path
         text = _read(path)
         self.newline = "\r\n" if "\r\n" in text else "\n"
-        self._lines = re.split(r"\r\n?|\n", text)
+        # Text pasted from a web page has no-break spaces, which TOML allows only inside quotes.
+        spaced = re.sub(r"""(?m)^[^"'#\n]+""", lambda match: match[0].replace("\N{NO-BREAK SPACE}", " "), text)
+        self._lines = re.split(r"\r\n?|\n", spaced)
         self.document = self._parse()
         self.root = Table(self, self.document.unwrap(), first_line=1)
         if (stated := self.root.get("version", _version, 1)) > version:

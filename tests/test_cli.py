@@ -45,8 +45,8 @@ def test_bad_models_exit_with_2(tmp_path):
         (tmp_path / "nothing", "no folder named"),
         (tmp_path, "holds no config.json"),
         ("nobody/nothing", "HF_HUB_OFFLINE"),
-        (write_config(tmp_path / "bert", {"model_type": "bert"}), "'bert'"),
-        (write_config(tmp_path / "bare", SHAPES["SmolLM2-135M"]), "no safetensors weights"),
+        (write_config(tmp_path / "bert", {"model_type": "bert", "architectures": ["BertModel"]}), "not a causal"),
+        (write_config(tmp_path / "bare", SHAPES["SmolLM2-135M"]), "but no weights"),
     ):
         assert_refused(run_cli("chat", model, "-p", "Hello", env={"HF_HUB_OFFLINE": "1"}), 2, words)
 

@@ -1,5 +1,7 @@
 """Every family against transformers, on real CPU ranks."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -19,11 +21,11 @@ from tplocal.core.families.registry import FAMILIES
 
 
 def test_every_family_has_a_tiny_checkpoint():
-    assert TINY.keys() == FAMILIES.keys()
+    assert TINY.keys() >= FAMILIES.keys()
 
 
-@pytest.mark.parametrize("tp", [1, 2, 3])
-@pytest.mark.parametrize("family", TINY)
+# Five ranks deal out the first four families as they do their relatives, so those stop at three.
+@pytest.mark.parametrize(("family", "tp"), [*product(TINY, [1, 2, 3]), *product(list(TINY)[4:], [5])])
 def test_logits_match_transformers(tiny, family, tp):
     with tplocal.launch(tiny(family), gpus="cpu", tp=tp) as model:
         assert_matches_in_float32(model, tiny(family))

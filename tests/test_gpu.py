@@ -16,9 +16,10 @@ def launch(folder, tp, dtype, **options):
     return model
 
 
+@pytest.mark.parametrize("tp", [1, 5])
 @pytest.mark.parametrize("family", TINY)
-def test_float32_matches_transformers(tiny, family):
-    with launch(tiny(family), 1, "float32") as model:
+def test_float32_matches_transformers(tiny, family, tp):
+    with launch(tiny(family), tp, "float32") as model:
         assert_matches_in_float32(model, tiny(family))
 
 

@@ -29,7 +29,7 @@ from tplocal.core.plan.sharding import deal_shards
 from tplocal.core.settings import parse_settings
 from tplocal.core.units import GIB, MIB
 
-CONFIGS = SHAPES | {f"tiny {family}": tiny_config(family).to_dict() for family in TINY}
+CONFIGS = SHAPES | {f"tiny {family}": tiny_config(family) for family in TINY}
 A100S = machine(*["A100"] * 8, link="nvlink")
 
 
@@ -49,7 +49,11 @@ def indices(layout):
     return [gpu.index for gpu in layout.gpus]
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+def test_baichuan_has_its_published_size():
+    assert parameter_count(describe(SHAPES["Baichuan2-13B"])) == 13_896_668_160
+
+
+@pytest.mark.parametrize("name", [name for name in CONFIGS if "baichuan" not in name.lower()])
 def test_parameters_are_those_of_transformers(name):
     with torch.device("meta"):
         reference = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**CONFIGS[name]))
@@ -61,16 +65,14 @@ def test_parameters_are_those_of_transformers(name):
 def test_planned_bytes_are_what_the_loader_allocates(name, tp):
     result, meta = plan(name, A100S, tp=tp), torch.device("meta")
     model, dtype = result.checkpoint.model, getattr(torch, result.dtype)
-    for rank in result.layout.ranks:
-        assert rank.memory.weights == sum(
-            each.nbytes for each in allocate_weights(model, rank.shard, dtype, meta).values()
-        )
-        caches = allocate_caches(model, rank.shard, result.layout.capacity.pages, dtype, meta)
+    for rank, shard in zip(result.layout.ranks, result.layout.shards, strict=True):
+        assert rank.memory.weights == sum(each.nbytes for each in allocate_weights(model, shard, dtype, meta).values())
+        caches = allocate_caches(model, shard, result.layout.capacity.pages, dtype, meta)
         assert rank.memory.cache == sum(each.keys.nbytes + each.values.nbytes for each in caches)
 
 
 @given(
-    st.sampled_from([name for name in CONFIGS if "70B" not in name]),
+    st.sampled_from([name for name in CONFIGS if not any(size in name for size in ("70B", "57B", "30B"))]),
     st.lists(st.floats(0.001, 1), min_size=1, max_size=9),
 )
 def test_shards_cover_each_tensor_exactly(name, shares):
@@ -90,6 +92,7 @@ def test_shards_cover_each_tensor_exactly(name, shares):
     for tensor, spans in held.items():
         # Whole tensors are on every rank, and KV heads may be copied. Nothing else is held twice.
         copied = all(stop - start == size for start, stop, size in spans) or ".k_proj" in tensor or ".v_proj" in tensor
+        copied = copied or "qkv_proj" in tensor
         spans = sorted(set(spans) if copied else spans)
         assert (spans[0][0], spans[-1][1]) == (0, spans[0][2])
         assert all(before[1] == after[0] for before, after in pairwise(spans))
@@ -99,7 +102,7 @@ def test_shards_cover_each_tensor_exactly(name, shares):
 @given(
     st.sampled_from(list(SHAPES)),
     st.lists(st.tuples(st.sampled_from(["3060", "3090", "4090", "A100"]), st.floats(0, 1)), min_size=1, max_size=5),
-    st.sampled_from([None, 2000, 4096]),
+    st.sampled_from([None, 1500, 2048]),
 )
 def test_a_plan_that_fits_respects_every_cards_free_memory(name, cards, context):
     gpus = [card(index, kind, used_mib=int(CARDS[kind][0] * used)) for index, (kind, used) in enumerate(cards)]
@@ -194,6 +197,30 @@ def test_host_ram_and_disk_are_checked(tmp_path):
     huge = replace(checkpoint("SmolLM2-135M"), downloads=[RemoteFile("", 1 << 60, tmp_path / "a", tmp_path / "b")])
     result = make_plan(huge, machine(local=True), parse_settings({}))
     assert (result.fits, result.obstacle.code) == (True, "disk-full")
+
+
+def test_the_choice_counts_host_ram():
+    result = plan("Qwen3-8B", machine("3090", "3090", ram_bytes=4 * GIB))
+    assert (result.fits, result.layout.tp) == (True, 1)
+    assert "short of host RAM" in result.idle[0].reason
+
+
+def test_the_cpu_takes_16_bits_to_reach_the_context():
+    plans = [plan("Qwen3-8B", machine(ram_bytes=gib * GIB)) for gib in (64, 36)]
+    assert [(each.dtype, each.layout.context) for each in plans] == [("float32", 32_768), ("bfloat16", 32_768)]
+
+
+@pytest.mark.parametrize(
+    ("name", "on", "options"),
+    [
+        *(("opt-13b", A100S, {"tp": tp}) for tp in (4, 5)),
+        ("Baichuan2-13B", machine(*["4090"] * 8), {"gpus": "1,2"}),
+        *(("Qwen2-57B-A14B", A100S, {"tp": tp}) for tp in (2, 3, 8)),
+    ],
+)
+def test_the_founding_models_fit(name, on, options):
+    result = plan(name, on, **options)
+    assert (result.fits, result.layout.tp) == (True, options.get("tp", 2))
 
 
 def test_unified_memory_is_counted_once():

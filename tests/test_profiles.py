@@ -107,6 +107,15 @@ def test_saving_again_keeps_comments_other_keys_and_links(tmp_path):
     assert (tmp_path / "dotfile").stat().st_mode & 0o777 == 0o600
 
 
+def test_one_option_changes_alone_and_a_contradiction_is_not_saved():
+    stored('model = "a/b"\napi_key\xa0= 123456\nsplit = [\n  2,  # the big one\n  1,\n]\n')
+    save_profile("mine", {"split": "2,1", "port": "1"}, PAIR)
+    assert "# the big one" in named_path("mine").read_text()
+    with pytest.raises(InputError, match="at least one context"):
+        save_profile("mine", {"context": "8k", "cache": "1k"}, PAIR)
+    assert load_profile("mine").settings({}) == Settings(model="a/b", api_key="123456", split=(2, 1), port=1)
+
+
 def test_a_failed_write_leaves_the_old_file(monkeypatch):
     def full(fd):
         raise OSError(28, "No space left on device")

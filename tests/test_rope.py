@@ -8,7 +8,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from support.shapes import SHAPES
 from tplocal.core.errors import InputError
 from tplocal.core.families.registry import describe
-from tplocal.core.layers.rotary import rotary_table
+from tplocal.core.layers.positions import rotary_table
 
 BASE = SHAPES["SmolLM2-135M"] | {"max_position_embeddings": 256}
 TRAINED = {"original_max_position_embeddings": 64}

@@ -14,11 +14,11 @@ import pytest
 import tplocal
 from support.chaos import Case, run_case
 from support.injection import HANG, fault_environment, inject
-from support.processes import Launcher, alive, eventually
+from support.processes import COMMAND, Launcher, alive, eventually
 from support.shapes import SHAPES, write_checkpoint
 from support.soak import soak
 from tplocal.core.events import RankProgress
-from tplocal.core.launch import deadlines
+from tplocal.core.launch import deadlines, logfile
 from tplocal.core.session import Session
 from tplocal.core.settings import Settings
 from tplocal.core.units import MIB
@@ -221,3 +221,26 @@ def test_a_flood_of_output_is_kept_within_bounds_on_disk(tiny, monkeypatch):
     files = list(log.parent.glob(f"{log.name}*"))
     assert len(files) == 2
     assert all(file.stat().st_size <= 4 * MIB and "\x1b" not in file.read_text() for file in files)
+
+
+def test_old_logs_go_but_never_a_live_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setattr(logfile, "KEPT_LAUNCHES", 2)
+    live = logfile.LogFile()
+    for _ in range(30):
+        logfile.LogFile().close()
+    assert live.path.exists()
+    assert len(list(live.path.parent.glob("*.log"))) <= 3
+    live.close()
+
+
+def test_a_waiting_chat_prompt_reports_a_dead_rank(tiny):
+    keyboard, terminal = os.openpty()
+    command = [*COMMAND, "chat", tiny(), "--gpus", "cpu"]
+    with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as chat:
+        assert chat.stdout.read(3) == b"\n> "
+        psutil.Process(chat.pid).children()[0].kill()
+        assert b"Rank 0 was killed" in chat.stderr.read()
+    assert chat.returncode == 4
+    os.close(keyboard)
+    os.close(terminal)

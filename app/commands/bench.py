@@ -23,12 +23,12 @@ def bench(
     """
     from tplocal.app.bench_report import bench_model, describe_result
     from tplocal.app.console import console_session
-    from tplocal.core.bench import Workload, run_bench
+    from tplocal.core.bench import Workload, benchmarkable, run_bench
 
     workload = Workload(prompt_tokens=prompt_tokens, output_tokens=output_tokens, runs=runs)
     with (
         bench_model(settings_from(options, model)) as settings,
-        console_session(settings, random_weights=True) as session,
+        console_session(settings, random_weights=True, vet=lambda plan: benchmarkable(plan, workload)) as session,
     ):
         requests = session.wait_until_ready()
         result = run_bench(requests, workload)

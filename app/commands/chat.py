@@ -19,19 +19,18 @@ def chat(
 ) -> None:
     """Chat in plain text. With -p or piped input, prints the answer alone."""
     from tplocal.app.console import console_session
-    from tplocal.app.plain_chat import PlainChat, piped_text
+    from tplocal.app.plain_chat import PlainChat, piped_text, require_tokenizer
     from tplocal.core.sampling import parse_sampling
 
     settings = settings_from(options, model)
     sampling = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     parse_sampling(sampling, {})  # refuse a bad value before the model loads
-    question = None
-    if prompt is not None or not sys.stdin.isatty():
-        question = "\n\n".join(filter(None, [prompt, piped_text(wait=prompt is None)]))
-        if not question.strip():
-            raise InputError("The prompt is empty.", "Give it with -p TEXT, or pipe it in.")
-
-    with console_session(settings) as session:
+    with console_session(settings, vet=require_tokenizer) as session:
+        question = None
+        if prompt is not None or not sys.stdin.isatty():
+            question = "\n\n".join(filter(None, [prompt, piped_text(wait=prompt is None)]))
+            if not question.strip():
+                raise InputError("The prompt is empty.", "Give it with -p TEXT, or pipe it in.")
         session.wait_until_ready()
         conversation = PlainChat(session, sampling, system)
         if question is None:

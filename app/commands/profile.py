@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from tplocal.app.options import Model, Options, with_options
+from tplocal.app.options import OptionalModel, Options, with_options
 from tplocal.core.errors import InputError
 from tplocal.core.text.printable import printable
 
@@ -54,12 +54,12 @@ def show(name: Name) -> None:
 
 @app.command()
 @with_options
-def save(name: Name, model: Model, options: Options) -> None:
+def save(name: Name, options: Options, model: OptionalModel = None) -> None:
     """Write a profile. An existing one keeps its comments and the options that are not given."""
     from tplocal.core.hardware.discovery import discover
     from tplocal.profiles.store import save_profile
 
-    path = save_profile(name, {"model": model, **options}, discover())
+    path = save_profile(name, options if model is None else {"model": model, **options}, discover())
     print(printable(f"Saved {path}\nRun it with: tplocal --profile {path.stem}"))
 
 

@@ -79,8 +79,11 @@ class _Part(Struct):
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Part] | None = None
+    tool_calls: Any = None
 
     def for_template(self) -> dict[str, str]:
+        if self.tool_calls:
+            raise InputError("The field tool_calls is not supported.", code="unsupported_parameter")
         content = self.content or ""
         if isinstance(content, list):
             if other := next((part.type for part in content if part.type != "text"), None):

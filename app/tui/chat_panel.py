@@ -49,7 +49,7 @@ class ChatPanel(Vertical):
         super().__init__()
         self._session = session
         self._generation: Generation | None = None
-        self._answering = False
+        self._answering = self._cancelled = False
         self.history: list[dict[str, str]] = []
 
     def compose(self) -> ComposeResult:
@@ -68,7 +68,7 @@ class ChatPanel(Vertical):
         if self._answering:
             self.notify("Wait for the reply, or stop it with Esc.")
             return
-        self._answering = True
+        self._answering, self._cancelled = True, False
         self.query_one(ChatInput).clear()
         self.note(message.text, "question")
         self._transcript.anchor()
@@ -84,6 +84,8 @@ class ChatPanel(Vertical):
                 lambda: self._session.wait_until_ready().converse([*self.history, turn], {})
             )
             self._generation = generation
+            if self._cancelled:
+                generation.cancel()
             await self._stream(generation)
             self.note(reply_figures(generation))
         except TplocalError as error:
@@ -107,6 +109,7 @@ class ChatPanel(Vertical):
             await asyncio.sleep(_REDRAW_SECONDS)
 
     def action_cancel(self) -> None:
+        self._cancelled = True
         if self._generation:
             self._generation.cancel()
 

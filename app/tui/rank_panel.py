@@ -19,15 +19,18 @@ class RankPanel(Static):
         super().__init__("None yet", classes=classes)
         self._ranks: list[RankPlan] = []
         self._states: list[Text] = []
+        self._one_process = False
 
     def begin(self, plan: Plan) -> None:
-        self._ranks = plan.layout.ranks
+        self._ranks, self._one_process = plan.layout.ranks, plan.layout.layerwise
         self._states = [Text("waiting")] * len(self._ranks)
         self._redraw()
 
     def advance(self, progress: RankProgress) -> None:
         part = f" {progress.done / progress.total:.0%}" if progress.total else ""
         self._states[progress.rank] = Text(progress.phase + part, "green" if progress.phase == "ready" else "yellow")
+        if self._one_process:
+            self._states = self._states[:1] * len(self._ranks)
         self._redraw()
 
     def end(self) -> None:
@@ -42,5 +45,10 @@ class RankPanel(Static):
         table.add_column(justify="right", style="dim")
         table.add_column(justify="right")
         for index, (rank, state) in enumerate(zip(self._ranks, self._states, strict=True)):
-            table.add_row(str(index), plain(device_name(rank.gpu)), format_bytes(rank.memory.total), state)
+            table.add_row(
+                "0" if self._one_process else str(index),
+                plain(device_name(rank.gpu)),
+                format_bytes(rank.memory.total),
+                state,
+            )
         self.update(table)

@@ -48,7 +48,7 @@ class SetupScreen(Screen[None]):
         super().__init__()
         self._initial = settings
         self._machine: Machine | None = None
-        self._ticked_at_first: set[str] = set()
+        self._ticked_at_first: set[str] | None = None  # None if --gpus named a card that is not here
         self._checkpoint: Checkpoint | None = None
         self.plan: Plan | None = None
 
@@ -79,9 +79,9 @@ class SetupScreen(Screen[None]):
         if self._machine is None:
             try:
                 self._ticked_at_first = {gpu.uuid for gpu in pick_gpus(machine, self._initial)}
-            except InputError:  # the plan panel shows it
-                self._ticked_at_first = set()
-        ticked = set(cards.selected) if self._machine else self._ticked_at_first
+            except InputError as error:
+                self.notify(error.message, severity="warning", markup=False)
+        ticked = set(cards.selected) if self._machine else self._ticked_at_first or set()
         self._machine, self._checkpoint = machine, None
         cards.clear_options()
         for gpu in machine.gpus:

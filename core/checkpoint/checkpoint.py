@@ -1,29 +1,20 @@
 """A model's files, as far as they are known before a launch."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tplocal.core.checkpoint.files import MAX_TABLE_BYTES, damaged, read_json
+from msgspec.structs import replace
+
 from tplocal.core.checkpoint.headers import FLOAT_BYTES, StoredTensor
-from tplocal.core.errors import InputError
-from tplocal.core.families.description import ModelDescription
-from tplocal.core.families.weights import expected_shapes
+from tplocal.core.checkpoint.matching import match_tensors, unused_tensors, with_stored_head
+from tplocal.core.checkpoint.text_files import TOKENIZER_FILES, template_source, tokenizer_file
+from tplocal.core.errors import Problem
+from tplocal.core.families.foreign import ForeignModel
+from tplocal.core.families.registry import Model
 
 CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-WEIGHT_INDEX = "model.safetensors.index.json"
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-TEXT_FILES = (
-    *TOKENIZER_FILES,
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
-    "generation_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
 
 
 @dataclass(frozen=True)
@@ -49,57 +40,39 @@ class Checkpoint:
     name: str
     folder: Path
     config: dict[str, Any]
-    model: ModelDescription
+    model: Model
     tensors: dict[str, StoredTensor] | None  # None for a folder with a config and no weights
     downloads: list[RemoteFile] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
 
     @property
     def download_bytes(self) -> int:
         return sum(file.missing_bytes for file in self.downloads)
 
 
-def indexed_files(index_path: Path) -> list[str]:
-    weight_map = read_json(index_path, MAX_TABLE_BYTES).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise damaged(index_path, "has no weight_map")
-    for name in weight_map.values():
-        if not isinstance(name, str) or not name.isprintable() or Path(name).is_absolute() or ".." in Path(name).parts:
-            raise damaged(index_path, f"names a file outside the model's folder, {name!r}")
-    return sorted(set(weight_map.values()))
+def checked(
+    name: str,
+    folder: Path,
+    config: dict[str, Any],
+    model: Model,
+    stored: dict[str, StoredTensor],
+    downloads: list[RemoteFile],
+) -> Checkpoint:
+    """`stored` has every tensor in the weight files."""
+    tensors, problems = stored, []
+    if isinstance(model, ForeignModel):
+        # Old checkpoints store attention masks, as [1, 1, positions, positions].
+        shapes = [each.shape for each in stored.values() if each.dtype in FLOAT_BYTES and each.shape[:2] != (1, 1)]
+        model = replace(model, parameters=max(1, sum(map(math.prod, shapes))))
+    else:
+        model = with_stored_head(model, stored)
+        tensors = match_tensors(name, model, stored)
+        problems += unused_tensors(stored, tensors)
 
-
-def match_tensors(name: str, model: ModelDescription, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """The stored tensor behind each one that the model needs, checked against the config."""
-    remedy = "config.json and the weights do not belong together. Download the model again."
-    needed = expected_shapes(model)
-    # A checkpoint saved from the bare decoder lacks the outer prefix.
-    found = {key: stored.get(key) or stored.get(key.removeprefix("model.")) for key in needed}
-    if missing := [key for key, tensor in found.items() if tensor is None]:
-        more = f" and {len(missing) - 1:,} more" if len(missing) > 1 else ""
-        raise InputError(f"{name} has no weights for {missing[0]}{more}.", remedy, code="bad-checkpoint")
-    beyond = model.layer_prefix.format(len(model.layers))
-    if any(key.startswith(beyond) for key in stored):
-        message = f"{name} has weights for more than the {len(model.layers)} layers that its config states."
-        raise InputError(message, remedy, code="bad-checkpoint")
-
-    tensors = {key: tensor for key, tensor in found.items() if tensor}
-    for key, tensor in tensors.items():
-        if tensor.shape != needed[key]:
-            message = f"In {name}, {key} has the shape {list(tensor.shape)}; the config implies {list(needed[key])}."
-            raise InputError(message, remedy, code="bad-checkpoint")
-        if tensor.dtype not in FLOAT_BYTES:
-            message = f"In {name}, {key} is stored as {tensor.dtype}, which is not supported."
-            raise InputError(message, "Choose the 16-bit release of the same model.", code="unsupported-model")
-    return tensors
-
-
-def unsupported_weights(name: str, filenames: list[str]) -> InputError | None:
-    """The refusal for a model whose weights come in a format other than safetensors."""
-    for suffix, kind in ((".gguf", "GGUF"), (".bin", "PyTorch .bin"), (".pth", "PyTorch .pth"), (".onnx", "ONNX")):
-        if any(filename.endswith(suffix) and filename != "training_args.bin" for filename in filenames):
-            return InputError(
-                f"{name} has its weights as {kind} files, which are not supported.",
-                "Choose a release of the model with config.json and safetensors weights.",
-                code="unsupported-model",
-            )
-    return None
+    if not tokenizer_file(folder) and not any(file.path.name in TOKENIZER_FILES for file in downloads):
+        problems.append(Problem("no-tokenizer", "warning", "The model has no tokenizer, so it takes token ids only."))
+    elif model.family != "baichuan" and not template_source(folder):
+        message = "The model has no chat template, so it continues text instead of answering."
+        remedy = "For a conversation, choose its Instruct or Chat release, or add --chat-template FILE."
+        problems.append(Problem("no-chat-template", "warning", message, remedy))
+    return Checkpoint(name, folder, config, model, tensors, downloads, problems)

@@ -17,6 +17,7 @@ from huggingface_hub import errors
 from tplocal.core.checkpoint.checkpoint import RemoteFile
 from tplocal.core.checkpoint.hub_cache import cache_root
 from tplocal.core.checkpoint.hub_http import explained, is_network_error, stream
+from tplocal.core.checkpoint.weight_files import WEIGHT_SUFFIXES
 from tplocal.core.errors import InputError, StoppedError
 
 _PARALLEL_FILES = 4
@@ -45,7 +46,7 @@ def download(
     with explained(repository):
         # Weights come last: a snapshot that has them is then known to have the rest.
         for weights in (False, True):
-            batch = [file for file in files if (file.path.suffix == ".safetensors") == weights]
+            batch = [file for file in files if (file.path.suffix in WEIGHT_SUFFIXES) == weights]
             results: list[Future[None]] = [Future() for _ in batch]
             try:
                 for file, result in zip(batch, results, strict=True):

@@ -11,7 +11,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from tplocal.core.checkpoint.files import LFS_POINTER, damaged, lfs_pointer, open_regular
+from tplocal.core.checkpoint.files import LFS_POINTER, damaged, lfs_pointer
 from tplocal.core.units import MIB, format_bytes
 
 # Real headers stay under a few MiB, even with thousands of experts in one file.
@@ -26,23 +26,14 @@ class StoredTensor(Struct, frozen=True, array_like=True):
     path: str
     dtype: str
     shape: tuple[int, ...]
-    offset: int
+    offset: int  # in bytes; in a .bin file, only a number that tensors with the same data share
+    pickled_as: str | None = None  # its key in a .bin file
 
 
 class _Entry(Struct):
     dtype: str
     shape: tuple[_Count, ...]
     data_offsets: tuple[_Count, _Count]
-
-
-def read_local_header(path: Path) -> dict[str, StoredTensor]:
-    with open_regular(path) as file:
-
-        def read(start: int, count: int) -> bytes:
-            file.seek(start)
-            return file.read(count)
-
-        return read_header(path, path.stat().st_size, read)
 
 
 def read_header(path: Path, file_bytes: int, read: Callable[[int, int], bytes]) -> dict[str, StoredTensor]:

@@ -7,22 +7,21 @@ from functools import partial
 
 from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_url
 
-from tplocal.core.checkpoint.checkpoint import (
-    CONFIG,
-    TEXT_FILES,
-    WEIGHT_INDEX,
-    WEIGHTS,
-    Checkpoint,
-    RemoteFile,
-    indexed_files,
-    match_tensors,
-    unsupported_weights,
-)
+from tplocal.core.checkpoint.checkpoint import CONFIG, Checkpoint, RemoteFile, checked
 from tplocal.core.checkpoint.download import download
 from tplocal.core.checkpoint.files import MAX_TABLE_BYTES, read_json
-from tplocal.core.checkpoint.headers import StoredTensor, read_header, read_local_header
+from tplocal.core.checkpoint.headers import StoredTensor
 from tplocal.core.checkpoint.hub_cache import remember_main, repository_folder
 from tplocal.core.checkpoint.hub_http import explained, read_range
+from tplocal.core.checkpoint.text_files import TEMPLATE_FILES, TEXT_FILES
+from tplocal.core.checkpoint.weight_files import (
+    WEIGHT_SUFFIXES,
+    entry_file,
+    read_local_tensors,
+    read_tensors,
+    unsupported_weights,
+    weight_filenames,
+)
 from tplocal.core.errors import InputError
 from tplocal.core.families.registry import describe
 from tplocal.core.units import format_bytes
@@ -46,22 +45,28 @@ def open_remote(repository: str) -> Checkpoint:
         if CONFIG not in filenames:
             raise refusal or InputError(f"{repository} has no {CONFIG}.", code="unsupported-model")
 
-        small = [locate(CONFIG)]
-        if sharded := WEIGHTS not in filenames and WEIGHT_INDEX in filenames:
-            small.append(locate(WEIGHT_INDEX))
+        # What the plan needs is small: the config, the index and the chat template.
+        entry = entry_file(filenames)
+        needed = [
+            name
+            for name in (CONFIG, entry or "", *TEMPLATE_FILES)
+            if name in filenames and not name.endswith(WEIGHT_SUFFIXES)
+        ]
+        small = list(pool.map(locate, needed))
         download(repository, small, threading.Event())
-        config = read_json(small[0].path)
+        folder = small[0].path.parent
+        config = read_json(folder / CONFIG)
         model = describe(config)
-        if not sharded and WEIGHTS not in filenames:
-            raise refusal or InputError(f"{repository} has no safetensors weights.", code="unsupported-model")
+        if entry is None:
+            raise refusal or InputError(f"{repository} has no weights.", code="unsupported-model")
 
-        weights = list(pool.map(locate, indexed_files(small[1].path) if sharded else [WEIGHTS]))
-        texts = list(pool.map(locate, [name for name in TEXT_FILES if name in filenames]))
+        weights = list(pool.map(locate, weight_filenames(folder, entry)))
+        texts = list(pool.map(locate, [name for name in TEXT_FILES if name in filenames and name not in needed]))
         stored = {name: tensor for header in pool.map(_header, weights) for name, tensor in header.items()}
         remember_main(repository, commit)
-    downloads = [file for file in texts + weights if not file.path.exists()]
-    tensors = match_tensors(repository, model, stored)
-    return Checkpoint(repository, small[0].path.parent, config, model, tensors, downloads)
+    return checked(
+        repository, folder, config, model, stored, [file for file in texts + weights if not file.path.exists()]
+    )
 
 
 def _hash(value: str | None) -> str:
@@ -76,7 +81,7 @@ def _locate(repository: str, commit: str, filename: str) -> RemoteFile:
     metadata = get_hf_file_metadata(url, timeout=_METADATA_SECONDS)
     if metadata.size is None:
         raise InputError(f"The hub did not give the size of {filename}.", "Check HF_ENDPOINT.")
-    if not filename.endswith(".safetensors") and metadata.size > MAX_TABLE_BYTES:
+    if not filename.endswith(WEIGHT_SUFFIXES) and metadata.size > MAX_TABLE_BYTES:
         message = f"{filename} in {repository} is larger than the limit of {format_bytes(MAX_TABLE_BYTES)}."
         raise InputError(message, code="bad-checkpoint")
     folder = repository_folder(repository)
@@ -87,5 +92,5 @@ def _locate(repository: str, commit: str, filename: str) -> RemoteFile:
 
 def _header(file: RemoteFile) -> dict[str, StoredTensor]:
     if file.path.exists():
-        return read_local_header(file.path)
-    return read_header(file.path, file.size, partial(read_range, file.url))
+        return read_local_tensors(file.path)
+    return read_tensors(file.path, file.size, partial(read_range, file.url))

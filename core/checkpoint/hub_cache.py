@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from tplocal.core.checkpoint.weight_files import WEIGHT_SUFFIXES
+
 
 def cache_root() -> Path:
     from huggingface_hub import constants
@@ -32,4 +34,9 @@ def remember_main(repository: str, commit: str) -> None:
 def cached_models() -> list[str]:
     folders = cache_root().glob("models--*")
     names = (folder.name.removeprefix("models--").replace("--", "/") for folder in folders)
-    return sorted(name for name in names if (snapshot := cached_snapshot(name)) and any(snapshot.glob("*.safetensors")))
+    snapshots = {name: snapshot for name in names if (snapshot := cached_snapshot(name))}
+    return sorted(
+        name
+        for name, snapshot in snapshots.items()
+        if any(path.suffix in WEIGHT_SUFFIXES for path in snapshot.iterdir())
+    )

@@ -4,19 +4,11 @@ import os
 import re
 from pathlib import Path
 
-from tplocal.core.checkpoint.checkpoint import (
-    CONFIG,
-    TOKENIZER_FILES,
-    WEIGHT_INDEX,
-    WEIGHTS,
-    Checkpoint,
-    indexed_files,
-    match_tensors,
-    unsupported_weights,
-)
+from tplocal.core.checkpoint.checkpoint import CONFIG, Checkpoint, checked
 from tplocal.core.checkpoint.files import read_json
-from tplocal.core.checkpoint.headers import StoredTensor, read_local_header
 from tplocal.core.checkpoint.hub_cache import cached_snapshot
+from tplocal.core.checkpoint.text_files import TOKENIZER_FILES
+from tplocal.core.checkpoint.weight_files import entry_file, read_local_tensors, unsupported_weights, weight_filenames
 from tplocal.core.errors import InputError
 from tplocal.core.families.registry import describe
 
@@ -59,17 +51,18 @@ def _from_hub(name: str) -> Checkpoint:
         raise
 
 
+def _entry_file(folder: Path) -> str | None:
+    return entry_file([path.name for path in folder.iterdir() if path.exists()])
+
+
 def _weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).exists():
-        return [folder / WEIGHTS]
-    if (folder / WEIGHT_INDEX).exists():
-        return [folder / filename for filename in indexed_files(folder / WEIGHT_INDEX)]
+    if entry := _entry_file(folder):
+        return [folder / filename for filename in weight_filenames(folder, entry)]
     return sorted(folder.glob("*.safetensors"))
 
 
 def _has_all_weights(folder: Path) -> bool:
-    named = (folder / WEIGHTS).exists() or (folder / WEIGHT_INDEX).exists()
-    return named and all(path.exists() for path in [folder / CONFIG, *_weight_files(folder)])
+    return bool(_entry_file(folder)) and all(path.exists() for path in [folder / CONFIG, *_weight_files(folder)])
 
 
 def open_folder(name: str, folder: Path) -> Checkpoint:
@@ -83,7 +76,7 @@ def open_folder(name: str, folder: Path) -> Checkpoint:
     model = describe(config)
     if refusal:
         raise refusal
-    stored: dict[str, StoredTensor] = {}
-    for path in files:
-        stored |= read_local_header(path)
-    return Checkpoint(name, folder, config, model, match_tensors(name, model, stored) if files else None)
+    if not files:
+        return Checkpoint(name, folder, config, model, None)
+    stored = {key: tensor for path in files for key, tensor in read_local_tensors(path).items()}
+    return checked(name, folder, config, model, stored, [])

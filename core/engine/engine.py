@@ -83,12 +83,12 @@ class Engine:
             torch.cuda.empty_cache()
 
     def _warm_up(self, graphs: bool) -> None:
-        """Compile every kernel and run the largest step, so that neither first happens in a request."""
+        """Run the largest and the smallest step, so that no kernel is first compiled in a request."""
         capacity = self.assignment.capacity
         stages = count(1)
 
         def advance() -> None:
-            self._report(Progress("warming up", next(stages), graphs * len(capacity.graph_batches) + 2))
+            self._report(Progress("warming up", next(stages), graphs * len(capacity.graph_batches) + 3))
 
         if graphs:
             self.runner.capture_graphs(advance)
@@ -98,8 +98,12 @@ class Engine:
         torch.empty(self.assignment.scratch_bytes, dtype=torch.uint8, device=self.group.device)
 
         every_feature = Sampling(top_k=2, top_p=0.9, repetition_penalty=1.1)
-        for pieces, sampling in ((capacity.max_batch, every_feature), (1, Sampling(temperature=0))):
-            step = self.runner.padding_step(capacity.chunk_tokens, pieces)
+        for size, pieces, sampling in (
+            (capacity.chunk_tokens, capacity.max_batch, every_feature),
+            (capacity.chunk_tokens, 1, Sampling(temperature=0)),
+            (2, 1, Sampling()),
+        ):
+            step = self.runner.padding_step(size, pieces)
             logits, tokens = self.runner.logits(step), None
             if logits is not None and self.group.rank == 0:
                 self.sampler.begin(0, [0, 0], 1)

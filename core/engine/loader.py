@@ -11,14 +11,17 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tplocal.core.checkpoint.files import damaged
 from tplocal.core.checkpoint.headers import StoredTensor
+from tplocal.core.engine.mapped_files import MappedFiles, copy_out
 from tplocal.core.families.weights import Slice, shard_weights
 from tplocal.core.messages import Assignment
 from tplocal.core.plan.capacity import READ_BLOCK_BYTES, READ_THREADS
 
 _STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+_NORMALISED_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class _Block:
     run_bytes: int
     stride: int
     target: Tensor
+    mapped: Tensor | None  # the same values in a memory-mapped .bin file, where `offset` means nothing
 
 
 def load_weights(assignment: Assignment, weights: dict[str, Tensor], report: Callable[[int, int], None]) -> None:
@@ -40,10 +44,13 @@ def load_weights(assignment: Assignment, weights: dict[str, Tensor], report: Cal
         return
 
     blocks: list[_Block] = []
+    mapped, to_normalise = MappedFiles(), []
     for prefix, weight in shard_weights(assignment.model, assignment.shard):
-        targets = weights[prefix + weight.role].split([part.local_shape[0] for part in weight.slices])
-        for part, target in zip(weight.slices, targets, strict=True):
-            blocks += _blocks(assignment.tensors[prefix + part.name], part, target)
+        slices, tensor = weight.slices, weights[prefix + weight.role]
+        for part, target in zip(slices, tensor.split([part.local_shape[0] for part in slices]), strict=True):
+            blocks += _blocks(assignment.tensors[prefix + part.name], part, target, mapped)
+        if weight.unit_rows:
+            to_normalise.append(tensor)
 
     threads = min(READ_THREADS, assignment.threads)
     buffer_bytes = max(block.rows * block.run_bytes for block in blocks)
@@ -66,20 +73,35 @@ def load_weights(assignment: Assignment, weights: dict[str, Tensor], report: Cal
         for filled in pool.map(fill, blocks):
             done += filled
             report(done, total)
+    for tensor in to_normalise:
+        for rows in tensor.split(_NORMALISED_ROWS):
+            rows.copy_(functional.normalize(rows.float()))
 
 
-def _blocks(stored: StoredTensor, part: Slice, target: Tensor) -> Iterator[_Block]:
+def _blocks(stored: StoredTensor, part: Slice, target: Tensor, mapped: MappedFiles) -> Iterator[_Block]:
     element_bytes = _STORED_DTYPES[stored.dtype].itemsize
     stride = math.prod(stored.shape[1:]) * element_bytes
     offset = stored.offset + part.span.start * math.prod(stored.shape[part.axis + 1 :]) * element_bytes
     run_bytes = math.prod(target.shape[1:]) * element_bytes
     block_rows = max(1, READ_BLOCK_BYTES // stride)
+    source = mapped.tensor(stored).narrow(part.axis, part.span.start, part.span.size) if stored.pickled_as else None
     for start in range(0, len(target), block_rows):
         rows = target[start : start + block_rows]
-        yield _Block(stored, offset + start * stride, len(rows), run_bytes, stride, rows)
+        yield _Block(
+            stored,
+            offset + start * stride,
+            len(rows),
+            run_bytes,
+            stride,
+            rows,
+            None if source is None else source[start : start + block_rows],
+        )
 
 
 def _read(block: _Block, raw: Tensor) -> None:
+    if block.mapped is not None:
+        copy_out(block.mapped, raw.view(block.mapped.dtype).view(block.mapped.shape))
+        return
     path = Path(block.stored.path)
     extent = (block.rows - 1) * block.stride + block.run_bytes
     with path.open("rb") as file:

@@ -9,7 +9,7 @@ import torch
 from tplocal.core.engine.group import Group
 from tplocal.core.errors import MachineError, Problem
 from tplocal.core.kernels import plain
-from tplocal.core.kernels.interface import Kernels, RmsNorm
+from tplocal.core.kernels.interface import Kernels, NormWeights
 from tplocal.core.messages import Finding, Report
 from tplocal.core.units import KIB, MIB, format_bytes
 
@@ -23,8 +23,15 @@ _PROBE_ROUNDS = 3
 def open_device(gpu_uuid: str | None) -> torch.device:
     if gpu_uuid is None:
         return torch.device("cpu")
-    device = torch.device("cuda", 0)
-    torch.cuda.set_device(device)
+    torch.cuda.set_device(0)
+    # One stream for everything, and not the default one, which cannot be captured. Each further
+    # stream would get its own cuBLAS workspace and its own blocks in the allocator.
+    torch.cuda.set_stream(torch.cuda.Stream())
+    return check_card(0, gpu_uuid)
+
+
+def check_card(ordinal: int, gpu_uuid: str) -> torch.device:
+    device = torch.device("cuda", ordinal)
     properties = torch.cuda.get_device_properties(device)
     found = f"GPU-{properties.uuid}"
     # CUDA reports a MIG slice under the UUID of its card.
@@ -34,9 +41,6 @@ def open_device(gpu_uuid: str | None) -> torch.device:
             "Check for a start-up script, such as sitecustomize, that changes CUDA_VISIBLE_DEVICES.",
             code="wrong-gpu",
         )
-    # One stream for everything, and not the default one, which cannot be captured. Each further
-    # stream would get its own cuBLAS workspace and its own blocks in the allocator.
-    torch.cuda.set_stream(torch.cuda.Stream())
     ones = torch.ones(64, 64, device=device)
     if (ones @ ones).sum().item() != 64**3:
         raise MachineError(
@@ -57,7 +61,7 @@ def choose_kernels(device: torch.device, report: Callable[[Report], None]) -> Ke
         from tplocal.core.kernels import gpu
 
         ones = torch.ones(1, 64, device=device)
-        gpu.add_norm(ones, None, RmsNorm(ones[0], 0.0)).cpu()
+        gpu.add_norm(ones, None, NormWeights(ones[0], 0.0)).cpu()
     except Exception as error:  # Triton's build step raises many unrelated types
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
         problem = Problem(

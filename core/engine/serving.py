@@ -1,7 +1,7 @@
 """The loops that ranks run once they are ready. An idle rank sleeps on its socket, never in a collective."""
 
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from tplocal.core.errors import RankError
 from tplocal.core.launch.channel import Channel
 from tplocal.core.messages import Bandwidth, Cancel, Choice, Command, MeasureBandwidth, Order, StepDone, Submit
 from tplocal.core.scheduling.scheduler import Scheduled, Scheduler
+
+if TYPE_CHECKING:  # importing transformers takes seconds
+    from tplocal.core.engine.foreign import ForeignEngine
 
 
 def follow(engine: Engine, launcher: Channel[Command], leader: Channel[Order]) -> NoReturn:
@@ -36,12 +39,14 @@ class _Queued:
 class Leader:
     """Rank 0: schedules, tells the other ranks, runs its own shard and samples."""
 
-    def __init__(self, engine: Engine, launcher: Channel[Command], followers: list[Channel[Order]]) -> None:
+    def __init__(
+        self, engine: "Engine | ForeignEngine", launcher: Channel[Command], followers: list[Channel[Order]]
+    ) -> None:
         self._engine = engine
         self._launcher = launcher
         self._followers = followers
         self._scheduler = Scheduler(engine.assignment.capacity)
-        self._on_gpu = engine.group.device.type == "cuda"
+        self._overlaps = engine.group.device.type == "cuda" and isinstance(engine, Engine)
 
     def run(self) -> NoReturn:
         previous: _Queued | None = None
@@ -53,7 +58,7 @@ class Leader:
             scheduled = self._scheduler.schedule()
             queued = self._queue(scheduled) if scheduled else None
             # A GPU gets its next step before the last one is read back, so it never waits for Python.
-            finished, previous = (previous, queued) if self._on_gpu else (queued, None)
+            finished, previous = (previous, queued) if self._overlaps else (queued, None)
             if finished or not queued:
                 outputs = self._scheduler.record(finished.scheduled, self._read(finished)) if finished else []
                 self._launcher.send(StepDone(outputs, self._scheduler.load()))
@@ -91,7 +96,7 @@ class Leader:
             runner.share_tokens(scheduled.step, tokens)
         tokens = self._download(tokens)
         return _Queued(
-            scheduled, tokens, logprobs, torch.cuda.current_stream().record_event() if self._on_gpu else None
+            scheduled, tokens, logprobs, torch.cuda.current_stream().record_event() if self._overlaps else None
         )
 
     def _download(self, tensor: Tensor) -> Tensor:

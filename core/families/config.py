@@ -56,3 +56,7 @@ class Config:
     def dtype(self) -> Dtype | None:
         stated = self.get("dtype") or self.get("torch_dtype")
         return next((name for name in DTYPE_BYTES if name == stated), None)
+
+
+class NotNativeError(Exception):
+    """A family cannot describe this variant of its architecture. The argument names what is unusual."""

@@ -11,25 +11,26 @@ from msgspec import Struct
 from tplocal.core.families.rope import Rope
 from tplocal.core.settings import Dtype
 
-Width = Literal["vocabulary", "query_heads", "kv_heads", "channels"]
+Width = Literal["vocabulary", "query_heads", "kv_heads", "channels", "expert_channels"]
 Activation = Literal["silu", "gelu_tanh", "relu"]
 
 
 class Cut(Struct, frozen=True):
-    """A rank that holds units [a, b) of `width` holds indices [a * size, b * size) of `axis`."""
+    """A rank that holds units [a, b) of `width` holds indices offset + [a * size, b * size) of `axis`."""
 
     axis: int
     width: Width
     size: int = 1
+    offset: int = 0  # where this part starts in a tensor that packs several
 
 
 class Projection(Struct, frozen=True):
-    """One linear module of the checkpoint, as [outputs, inputs]."""
+    """One linear module of the checkpoint, as [outputs, inputs]. Without a cut, every rank has all of it."""
 
     name: str
     outputs: int
     inputs: int
-    cut: Cut
+    cut: Cut | None = None
 
 
 class Dense(Struct, frozen=True, tag=True):
@@ -46,12 +47,14 @@ class Linear(Struct, frozen=True):
     projections: tuple[Projection, ...]
     bias: bool = False
     storage: Storage = Dense()
+    unit_rows: bool = False  # each row is scaled to length 1 as it is loaded
 
 
 class Norm(Struct, frozen=True):
     name: str
     size: int
     eps: float
+    centred: bool = False  # LayerNorm, with a bias, instead of RMSNorm
 
 
 class Attention(Struct, frozen=True, kw_only=True, tag=True):
@@ -60,7 +63,8 @@ class Attention(Struct, frozen=True, kw_only=True, tag=True):
     head_dim: int
     qkv: Linear
     out: Linear
-    rope: Rope
+    rope: Rope | None = None
+    alibi: bool = False
     window: int | None = None  # counts the token itself
     query_norm: Norm | None = None
     key_norm: Norm | None = None
@@ -68,13 +72,29 @@ class Attention(Struct, frozen=True, kw_only=True, tag=True):
 
 class Mlp(Struct, frozen=True, kw_only=True, tag=True):
     channels: int
-    up: Linear  # the gate's rows, then the value's
+    up: Linear  # if gated, the gate's rows and then the value's
     down: Linear
     activation: Activation
 
+    @property
+    def gated(self) -> bool:
+        return len(self.up.projections) == 2
+
+
+class Mixture(Struct, frozen=True, kw_only=True, tag=True):
+    """Every rank holds a slice of every expert, so the work stays level whichever are chosen."""
+
+    experts: int
+    chosen: int
+    renormalise: bool  # the chosen experts' probabilities are scaled to sum to 1
+    router: Linear
+    expert: Mlp  # gated and without biases; its names are formatted with the expert's index
+    shared: Mlp | None = None
+    shared_gate: Linear | None = None  # its sigmoid scales the shared expert
+
 
 TokenMixer = Attention
-ChannelMixer = Mlp
+ChannelMixer = Mlp | Mixture
 
 
 class Layer(Struct, frozen=True, cache_hash=True):
@@ -83,12 +103,26 @@ class Layer(Struct, frozen=True, cache_hash=True):
     channel_norm: Norm
     channel_mixer: ChannelMixer
 
+    @property
+    def channel_widths(self) -> dict[Width, int]:
+        mixer = self.channel_mixer
+        if isinstance(mixer, Mlp):
+            return {"channels": mixer.channels}
+        shared: dict[Width, int] = {"channels": mixer.shared.channels} if mixer.shared else {}
+        return {"expert_channels": mixer.expert.channels, **shared}
 
-class ModelDescription(Struct, frozen=True, kw_only=True):
+
+class LearnedPositions(Struct, frozen=True):
+    table: Linear
+    offset: int  # the row of position 0
+
+
+class ModelDescription(Struct, frozen=True, kw_only=True, tag=True):
     family: str
     hidden: int
     vocabulary: int
     embedding: Linear
+    positions: LearnedPositions | None = None
     layer_prefix: str  # formatted with the layer's index
     layers: tuple[Layer, ...]
     final_norm: Norm
@@ -100,5 +134,5 @@ class ModelDescription(Struct, frozen=True, kw_only=True):
     @property
     def max_ranks(self) -> int:
         """Every rank needs at least one unit of every width."""
-        narrowest = (min(layer.token_mixer.heads, layer.channel_mixer.channels) for layer in self.layers)
+        narrowest = (min(layer.token_mixer.heads, *layer.channel_widths.values()) for layer in set(self.layers))
         return min(self.vocabulary, *narrowest)

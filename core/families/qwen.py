@@ -1,33 +1,77 @@
 """Qwen2 adds biases to Llama's QKV product; Qwen3 drops them and normalises each head instead."""
 
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from tplocal.core.families.blocks import attention, gated_mlp, read_head_dim, read_windows
 from tplocal.core.families.config import Config
-from tplocal.core.families.description import ModelDescription
-from tplocal.core.families.llama import llama_like, read_windows
+from tplocal.core.families.description import Attention, ChannelMixer, Linear, Mixture, ModelDescription, Projection
+from tplocal.core.families.llama import llama_like
+from tplocal.core.families.mixture import mixture
+from tplocal.core.families.rope import read_rope
 
 
 def describe_qwen2(config: Config) -> ModelDescription:
-    return llama_like(config, context=_context(config), qkv_bias=True, windows=_windows(config))
+    return _describe(config, _qwen2_attention(config), gated_mlp(config), _upper_layers(config))
 
 
 def describe_qwen3(config: Config) -> ModelDescription:
-    bias = config.flag("attention_bias")
-    return llama_like(
-        config,
-        context=_context(config),
-        qkv_bias=bias,
-        out_bias=bias,
-        head_norms=True,
-        default_head_dim=128,
-        windows=_windows(config),
+    return _describe(config, _qwen3_attention(config, 128), gated_mlp(config), _upper_layers(config))
+
+
+def describe_qwen2_moe(config: Config) -> ModelDescription:
+    experts = replace(
+        _experts(config),
+        shared=gated_mlp(config, "shared_expert_intermediate_size", prefix="mlp.shared_expert."),
+        shared_gate=Linear((Projection("mlp.shared_expert_gate", 1, config.count("hidden_size")),)),
     )
+    sliding = range(0, _upper_layers(config).start, 2)
+    return _describe(config, _qwen2_attention(config), _sparse_or_dense(config, experts), sliding)
+
+
+def describe_qwen3_moe(config: Config) -> ModelDescription:
+    mixers = _sparse_or_dense(config, _experts(config))
+    return _describe(config, _qwen3_attention(config, None), mixers, range(config.layer_count()))
+
+
+def _describe(
+    config: Config, token_mixer: Attention, channel_mixers: ChannelMixer | Sequence[ChannelMixer], sliding: range
+) -> ModelDescription:
+    # Published configs state a window that they do not use.
+    windows = read_windows(config, sliding) if config.flag("use_sliding_window") else ()
+    return llama_like(config, _context(config), token_mixer, channel_mixers, windows)
 
 
 def _context(config: Config) -> int:
     return config.count("max_position_embeddings", 32_768)
 
 
-def _windows(config: Config) -> list[int | None]:
-    # Published configs state a window that they do not use.
-    return read_windows(
-        config, enabled=config.flag("use_sliding_window"), first_sliding=config.count("max_window_layers", 28, least=0)
-    )
+def _upper_layers(config: Config) -> range:
+    return range(config.count("max_window_layers", 28, least=0), config.layer_count())
+
+
+def _qwen2_attention(config: Config) -> Attention:
+    head_dim = read_head_dim(config)
+    rope = read_rope(config, head_dim, _context(config))
+    return attention(config, head_dim, rope, qkv_bias=config.flag("qkv_bias", True))
+
+
+def _qwen3_attention(config: Config, default_head_dim: int | None) -> Attention:
+    head_dim, bias = read_head_dim(config, default_head_dim), config.flag("attention_bias")
+    rope, eps = read_rope(config, head_dim, _context(config)), config.number("rms_norm_eps", 1e-6)
+    return attention(config, head_dim, rope, qkv_bias=bias, out_bias=bias, head_norm_eps=eps)
+
+
+def _experts(config: Config) -> Mixture:
+    expert = gated_mlp(config, "moe_intermediate_size", prefix="mlp.experts.{}.", width="expert_channels")
+    return mixture(config, "mlp.gate", expert, renormalise=config.flag("norm_topk_prob"))
+
+
+def _sparse_or_dense(config: Config, experts: Mixture) -> list[ChannelMixer]:
+    step, dense = config.count("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
+    if not isinstance(dense, list):
+        raise config.invalid("mlp_only_layers", "a list of layers")
+    return [
+        gated_mlp(config) if index in dense or (index + 1) % step else experts for index in range(config.layer_count())
+    ]

@@ -4,31 +4,37 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tplocal.core.errors import InputError
-from tplocal.core.families.config import Config
+from tplocal.core.families.baichuan import describe_baichuan
+from tplocal.core.families.config import Config, NotNativeError
 from tplocal.core.families.description import ModelDescription
+from tplocal.core.families.foreign import ForeignModel, describe_foreign
 from tplocal.core.families.llama import describe_llama
-from tplocal.core.families.mistral import describe_mistral
-from tplocal.core.families.qwen import describe_qwen2, describe_qwen3
+from tplocal.core.families.mistral import describe_mistral, describe_mixtral
+from tplocal.core.families.opt import describe_opt
+from tplocal.core.families.phi3 import describe_phi3
+from tplocal.core.families.qwen import describe_qwen2, describe_qwen2_moe, describe_qwen3, describe_qwen3_moe
+
+Model = ModelDescription | ForeignModel
 
 FAMILIES: dict[str, Callable[[Config], ModelDescription]] = {
+    "baichuan": describe_baichuan,
     "llama": describe_llama,
     "mistral": describe_mistral,
+    "mixtral": describe_mixtral,
+    "opt": describe_opt,
+    "phi3": describe_phi3,
     "qwen2": describe_qwen2,
+    "qwen2_moe": describe_qwen2_moe,
     "qwen3": describe_qwen3,
+    "qwen3_moe": describe_qwen3_moe,
 }
 
 
-def describe(values: Mapping[str, Any]) -> ModelDescription:
+def describe(values: Mapping[str, Any]) -> Model:
     config = Config(values)
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise config.invalid("model_type", "the name of an architecture")
-    if model_type not in FAMILIES:
-        raise InputError(
-            f"The architecture {model_type!r} is not supported.",
-            f"Choose a model of one of these families: {', '.join(FAMILIES)}.",
-            code="unsupported-model",
-        )
     if quantisation := config.section("quantization_config"):
         raise InputError(
             f"This checkpoint is quantised ({quantisation.get('quant_method', 'unknown method')}), "
@@ -36,4 +42,9 @@ def describe(values: Mapping[str, Any]) -> ModelDescription:
             "Choose the 16-bit release of the same model.",
             code="unsupported-model",
         )
-    return FAMILIES[model_type](config)
+    if model_type not in FAMILIES:
+        return describe_foreign(config, f"the architecture {model_type!r}")
+    try:
+        return FAMILIES[model_type](config)
+    except NotNativeError as unusual:
+        return describe_foreign(config, str(unusual))

@@ -60,13 +60,13 @@ class Rope(Struct, frozen=True):
         return stated, stated
 
 
-def read_rope(config: Config, dim: int, stated_context: int) -> Rope:
+def read_rope(config: Config, dim: int, stated_context: int, default_theta: float = 10_000.0) -> Rope:
     # As in transformers, `rope_scaling` wins: model cards tell users to add that key by hand.
     modern = config.section("rope_parameters")
     rope = Config(config.section("rope_scaling") or modern)
     if any(isinstance(value, dict) for value in rope.values.values()):
         raise config.invalid("rope_parameters", "one set of parameters for all layers")
-    theta = rope.number("rope_theta", config.get("rope_theta", modern.get("rope_theta", 10_000.0)))
+    theta = rope.number("rope_theta", config.get("rope_theta", modern.get("rope_theta", default_theta)))
     if dim % 2:
         raise config.invalid("head_dim", "even")
     trained = config.count(

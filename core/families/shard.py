@@ -17,10 +17,11 @@ class Span(Struct, frozen=True, array_like=True):
 class Spans(Struct, frozen=True, omit_defaults=True):
     """A rank's units of each `Width`, within one layer or outside the layers."""
 
-    vocabulary: Span = Span(0, 0)
     query_heads: Span = Span(0, 0)
     kv_heads: Span = Span(0, 0)
     channels: Span = Span(0, 0)
+    expert_channels: Span = Span(0, 0)
+    vocabulary: Span = Span(0, 0)
 
     def of(self, width: Width) -> Span:
         span: Span = getattr(self, width)
@@ -37,7 +38,7 @@ def whole_model(model: ModelDescription) -> Shard:
         Spans(
             query_heads=Span(0, layer.token_mixer.heads),
             kv_heads=Span(0, layer.token_mixer.kv_heads),
-            channels=Span(0, layer.channel_mixer.channels),
+            **{str(width): Span(0, size) for width, size in layer.channel_widths.items()},
         )
         for layer in model.layers
     )

@@ -1,12 +1,13 @@
 """The tensors that a description implies: what each rank allocates, and where it reads them from."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from tplocal.core.families.description import Cut, Layer, Linear, ModelDescription, Norm
+from tplocal.core.families.description import Cut, Layer, Linear, Mixture, Mlp, ModelDescription, Norm
 from tplocal.core.families.shard import Shard, Span, Spans, whole_model
 
 
@@ -24,37 +25,84 @@ class Slice(Struct, frozen=True):
 
 
 class Weight(Struct, frozen=True):
-    """One tensor in a rank's memory: its slices stacked along the first axis."""
+    """One tensor in a rank's memory: its slices stacked along the first axis, once for each expert."""
 
     role: str
-    slices: tuple[Slice, ...]
+    parts: tuple[Slice, ...]
+    experts: int = 1
+    unit_rows: bool = False
+
+    @property
+    def slices(self) -> Sequence[Slice]:
+        every = ((expert, part) for expert in range(self.experts) for part in self.parts)
+        return [Slice(part.name.format(expert), part.shape, part.axis, part.span) for expert, part in every]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shapes = [part.local_shape for part in self.slices]
-        return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+        shapes = [part.local_shape for part in self.parts]
+        return (self.experts * sum(shape[0] for shape in shapes), *shapes[0][1:])
 
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
 
 
+class LayerSize(NamedTuple):
+    """In elements. Each mixer is counted with its norm."""
+
+    token_mixer: int
+    channel_mixer: int
+    channel_mixer_read: int  # by one token, which leaves out the experts that it does not choose
+
+
 def shard_weights(model: ModelDescription, shard: Shard) -> Iterator[tuple[str, Weight]]:
     """Every weight of a shard, with the prefix that completes its role and its slices' names."""
-    for weight in outer_weights(model, shard.outer):
+    for weight in _outer_weights(model, shard.outer):
         yield "", weight
     for index, (layer, spans) in enumerate(zip(model.layers, shard.layers, strict=True)):
-        for weight in layer_weights(layer, spans):
+        for weight in (*_token_weights(layer, spans), *_channel_weights(layer, spans)):
             yield model.layer_prefix.format(index), weight
 
 
-def outer_weights(model: ModelDescription, spans: Spans) -> list[Weight]:
-    head = _linear("head", model.head, spans) if model.head else []
-    return [*_linear("embedding", model.embedding, spans), *_norm("final_norm", model.final_norm), *head]
+def layer_size(layer: Layer, spans: Spans) -> LayerSize:
+    sizes = spans.query_heads.size, spans.kv_heads.size, spans.channels.size, spans.expert_channels.size
+    return _layer_size(layer, sizes)
 
 
-def layer_weights(layer: Layer, spans: Spans) -> list[Weight]:
-    return [*_token_weights(layer, spans), *_channel_weights(layer, spans)]
+def shard_elements(model: ModelDescription, shard: Shard) -> int:
+    layers = sum(size.token_mixer + size.channel_mixer for size in map(layer_size, model.layers, shard.layers))
+    return layers + sum(weight.elements for weight in _outer_weights(model, shard.outer))
+
+
+def parameter_count(model: ModelDescription) -> int:
+    return shard_elements(model, whole_model(model))
+
+
+def expected_shapes(model: ModelDescription) -> dict[str, tuple[int, ...]]:
+    """The checkpoint tensors that the model needs."""
+    weights = shard_weights(model, whole_model(model))
+    return {prefix + part.name: part.shape for prefix, weight in weights for part in weight.slices}
+
+
+@lru_cache(maxsize=4096)
+def _layer_size(layer: Layer, sizes: tuple[int, ...]) -> LayerSize:
+    spans = Spans(*(Span(0, size) for size in sizes))
+    channel = _channel_weights(layer, spans)
+    chosen = layer.channel_mixer.chosen if isinstance(layer.channel_mixer, Mixture) else 1
+    return LayerSize(
+        sum(weight.elements for weight in _token_weights(layer, spans)),
+        sum(weight.elements for weight in channel),
+        sum(weight.elements // weight.experts * min(chosen, weight.experts) for weight in channel),
+    )
+
+
+def _outer_weights(model: ModelDescription, spans: Spans) -> list[Weight]:
+    return [
+        *_linear("embedding", model.embedding, spans),
+        *_linear("positions", model.positions.table if model.positions else None, spans),
+        *_norm("final_norm", model.final_norm),
+        *_linear("head", model.head, spans),
+    ]
 
 
 def _token_weights(layer: Layer, spans: Spans) -> list[Weight]:
@@ -69,66 +117,41 @@ def _token_weights(layer: Layer, spans: Spans) -> list[Weight]:
 
 
 def _channel_weights(layer: Layer, spans: Spans) -> list[Weight]:
-    mlp = layer.channel_mixer
-    return [
-        *_norm("channel_norm", layer.channel_norm),
-        *_linear("up", mlp.up, spans),
-        *_linear("down", mlp.down, spans),
-    ]
+    mixer, weights = layer.channel_mixer, _norm("channel_norm", layer.channel_norm)
+    if isinstance(mixer, Mixture):
+        weights += _linear("router", mixer.router, spans) + _linear("shared_gate", mixer.shared_gate, spans)
+        weights += _linear("experts_up", mixer.expert.up, spans, mixer.experts)
+        weights += _linear("experts_down", mixer.expert.down, spans, mixer.experts)
+    if mlp := mixer if isinstance(mixer, Mlp) else mixer.shared:
+        weights += _linear("up", mlp.up, spans) + _linear("down", mlp.down, spans)
+    return weights
 
 
-def mixer_elements(layer: Layer, spans: Spans) -> tuple[int, int]:
-    """The size of the token mixer and of the channel mixer, each with its norm."""
-    return _mixer_elements(layer, spans.query_heads.size, spans.kv_heads.size, spans.channels.size)
-
-
-@lru_cache(maxsize=4096)
-def _mixer_elements(layer: Layer, query_heads: int, kv_heads: int, channels: int) -> tuple[int, int]:
-    spans = Spans(query_heads=Span(0, query_heads), kv_heads=Span(0, kv_heads), channels=Span(0, channels))
-    return _elements(_token_weights(layer, spans)), _elements(_channel_weights(layer, spans))
-
-
-def _elements(weights: list[Weight]) -> int:
-    return sum(weight.elements for weight in weights)
-
-
-def shard_elements(model: ModelDescription, shard: Shard) -> int:
-    layers = map(mixer_elements, model.layers, shard.layers)
-    return _elements(outer_weights(model, shard.outer)) + sum(map(sum, layers))
-
-
-def parameter_count(model: ModelDescription) -> int:
-    return shard_elements(model, whole_model(model))
-
-
-def expected_shapes(model: ModelDescription) -> dict[str, tuple[int, ...]]:
-    """The checkpoint tensors that the model needs."""
-    weights = shard_weights(model, whole_model(model))
-    return {prefix + part.name: part.shape for prefix, weight in weights for part in weight.slices}
-
-
-def _slice(name: str, shape: tuple[int, ...], cut: Cut | None, spans: Spans) -> Slice:
-    if cut is None:
+def _slice(name: str, shape: tuple[int, ...], cut: Cut | None = None, spans: Spans | None = None) -> Slice:
+    if cut is None or spans is None:
         return Slice(name, shape, 0, Span(0, shape[0]))
     units = spans.of(cut.width)
-    return Slice(name, shape, cut.axis, Span(units.start * cut.size, units.stop * cut.size))
+    return Slice(name, shape, cut.axis, Span(cut.offset + units.start * cut.size, cut.offset + units.stop * cut.size))
 
 
 def _norm(role: str, norm: Norm | None) -> list[Weight]:
     if norm is None:
         return []
-    return [Weight(f"{role}.scale", (_slice(f"{norm.name}.weight", (norm.size,), None, Spans()),))]
+    bias = [Weight(f"{role}.bias", (_slice(f"{norm.name}.bias", (norm.size,)),))] if norm.centred else []
+    return [Weight(f"{role}.scale", (_slice(f"{norm.name}.weight", (norm.size,)),)), *bias]
 
 
-def _linear(role: str, linear: Linear, spans: Spans) -> list[Weight]:
+def _linear(role: str, linear: Linear | None, spans: Spans, experts: int = 1) -> list[Weight]:
+    if linear is None:
+        return []
     parts = linear.projections
     matrices = (_slice(f"{part.name}.weight", (part.outputs, part.inputs), part.cut, spans) for part in parts)
-    weights = [Weight(f"{role}.weight", tuple(matrices))]
+    weights = [Weight(f"{role}.weight", tuple(matrices), experts, linear.unit_rows)]
     if linear.bias:
         # A cut along the inputs leaves the bias whole.
+        cuts = (part.cut if part.cut and part.cut.axis == 0 else None for part in parts)
         biases = (
-            _slice(f"{part.name}.bias", (part.outputs,), part.cut if part.cut.axis == 0 else None, spans)
-            for part in parts
+            _slice(f"{part.name}.bias", (part.outputs,), cut, spans) for part, cut in zip(parts, cuts, strict=True)
         )
-        weights.append(Weight(f"{role}.bias", tuple(biases)))
+        weights.append(Weight(f"{role}.bias", tuple(biases), experts))
     return weights

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from tplocal.core.errors import Problem
+from tplocal.core.errors import MachineError, Problem
 from tplocal.core.hardware.machine import Gpu, Machine
 
 
@@ -36,7 +36,11 @@ def installed_cuda() -> tuple[int, int] | None:
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         return None
-    match = re.search(r"^cuda\b.*=\s*['\"](\d+)\.(\d+)", Path(spec.origin).with_name("version.py").read_text(), re.M)
+    try:
+        source = Path(spec.origin).with_name("version.py").read_text()
+    except OSError:
+        raise MachineError(f"{spec.origin} hides the real torch.", "Rename it, or unset PYTHONPATH.") from None
+    match = re.search(r"^cuda\b.*=\s*['\"](\d+)\.(\d+)", source, re.M)
     return (int(match[1]), int(match[2])) if match else None
 
 

@@ -52,28 +52,49 @@ class KvCache:
 
 
 @dataclass(frozen=True)
-class RmsNorm:
+class NormWeights:
     scale: Tensor
     eps: float
+    bias: Tensor | None = None  # makes it a LayerNorm, which also subtracts the mean
+
+
+@dataclass(frozen=True)
+class Experts:
+    up: Tensor  # [experts, 2 * channels, hidden]: the gate's rows, then the value's
+    down: Tensor  # [experts, hidden, channels]
+    activation: Activation
 
 
 class Kernels(Protocol):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
-    def add_norm(self, residual: Tensor, update: Tensor | None, norm: RmsNorm) -> Tensor:
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: NormWeights) -> Tensor:
         """Add `update` to `residual` in place, and return the sum normalised."""
 
-    def gate(self, x: Tensor, activation: Activation) -> Tensor:
-        """activation(left half) * right half."""
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        """If gated, activation(left half) * right half."""
 
     def rotate_and_store(
-        self, qkv: Tensor, batch: Batch, cache: KvCache, rope: Tensor, norms: tuple[RmsNorm, RmsNorm] | None
+        self,
+        qkv: Tensor,
+        batch: Batch,
+        cache: KvCache,
+        rope: Tensor | None,
+        norms: tuple[NormWeights, NormWeights] | None,
     ) -> Tensor:
         """Normalise and rotate queries and keys, store keys and values, and return the queries.
 
         `qkv` is [rows, query heads + 2 * KV heads, head size] and may be overwritten.
-        `rope` is [positions, head size] in float32: cosines, then sines.
+        `rope` is [positions, the leading columns that turn] in float32: cosines, then sines.
         """
 
-    def attend(self, queries: Tensor, batch: Batch, cache: KvCache, window: int | None) -> Tensor:
-        """Causal attention over the cache, in the shape of `queries`."""
+    def attend(
+        self, queries: Tensor, batch: Batch, cache: KvCache, window: int | None, slopes: Tensor | None
+    ) -> Tensor:
+        """Causal attention over the cache, in the shape of `queries`. `slopes` are ALiBi's, one for each head."""
+
+    def route(self, logits: Tensor, count: int, renormalise: bool) -> tuple[Tensor, Tensor]:
+        """Each row's likeliest experts in int32 and their probabilities in float32, both [rows, count]."""
+
+    def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
+        """For each row, the weighted sum of its chosen experts."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tplocal.core.families.description import Activation
-from tplocal.core.kernels.interface import Batch, KvCache, RmsNorm
+from tplocal.core.kernels.interface import Batch, Experts, KvCache, NormWeights
 from tplocal.core.plan.capacity import GATHERED_KEYS, MASK_ROWS
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -22,36 +22,39 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
-def add_norm(residual: Tensor, update: Tensor | None, norm: RmsNorm) -> Tensor:
+def add_norm(residual: Tensor, update: Tensor | None, norm: NormWeights) -> Tensor:
     if update is not None:
         residual += update
     return _normalise(residual, norm)
 
 
-def gate(x: Tensor, activation: Activation) -> Tensor:
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    if not gated:
+        return _ACTIVATIONS[activation](x)
     gates, values = x.chunk(2, dim=-1)
     return _ACTIVATIONS[activation](gates).mul_(values)
 
 
 def rotate_and_store(
-    qkv: Tensor, batch: Batch, cache: KvCache, rope: Tensor, norms: tuple[RmsNorm, RmsNorm] | None
+    qkv: Tensor, batch: Batch, cache: KvCache, rope: Tensor | None, norms: tuple[NormWeights, NormWeights] | None
 ) -> Tensor:
     kv_heads = cache.keys.shape[1]
     queries, keys, values = qkv.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
     if norms:
         queries.copy_(_normalise(queries, norms[0]))
         keys.copy_(_normalise(keys, norms[1]))
-    cos, sin = rope.index_select(0, batch.positions)[:, None].chunk(2, dim=-1)
-    low, high = qkv[:, :-kv_heads].chunk(2, dim=-1)
-    rotated_low = low * cos - high * sin
-    high.copy_(high * cos + low * sin)
-    low.copy_(rotated_low)
+    if rope is not None:
+        cos, sin = rope.index_select(0, batch.positions)[:, None].chunk(2, dim=-1)
+        low, high = qkv[:, :-kv_heads, : rope.shape[1]].chunk(2, dim=-1)
+        rotated_low = low * cos - high * sin
+        high.copy_(high * cos + low * sin)
+        low.copy_(rotated_low)
     cache.keys.index_copy_(0, batch.write_rows, keys)
     cache.values.index_copy_(0, batch.write_rows, values)
     return queries
 
 
-def attend(queries: Tensor, batch: Batch, cache: KvCache, window: int | None) -> Tensor:
+def attend(queries: Tensor, batch: Batch, cache: KvCache, window: int | None, slopes: Tensor | None) -> Tensor:
     attended = queries.new_empty(queries.shape)
     row = 0
     for piece, history in zip(batch.pieces, batch.history_rows, strict=True):
@@ -59,23 +62,29 @@ def attend(queries: Tensor, batch: Batch, cache: KvCache, window: int | None) ->
             stop = min(start + MASK_ROWS, len(history))
             oldest = max(0, start + 1 - window) if window else 0
             rows = slice(row, row + stop - start)
-            attended[rows] = _attend_block(queries[rows], cache, history[oldest:stop], window)
+            attended[rows] = _attend_block(queries[rows], cache, history[oldest:stop], window, slopes)
             row = rows.stop
     return attended
 
 
-def _attend_block(queries: Tensor, cache: KvCache, history: Tensor, window: int | None) -> Tensor:
+def _attend_block(
+    queries: Tensor, cache: KvCache, history: Tensor, window: int | None, slopes: Tensor | None
+) -> Tensor:
     """The queries belong to the last tokens of `history`."""
     count, heads, head_dim = queries.shape
     kv_heads = cache.keys.shape[1]
     if kv_heads > 1 and kv_heads * len(history) > GATHERED_KEYS:
         groups = zip(*(x.chunk(kv_heads, dim=1) for x in (queries, cache.keys, cache.values)), strict=True)
-        return torch.cat([_attend_block(q, KvCache(k, v), history, window) for q, k, v in groups], dim=1)
+        slopes_of = [None] * kv_heads if slopes is None else slopes.chunk(kv_heads)
+        parts = [
+            _attend_block(q, KvCache(k, v), history, window, slopes_of[head]) for head, (q, k, v) in enumerate(groups)
+        ]
+        return torch.cat(parts, dim=1)
 
     # [KV heads, 1, history, head size]. With KV heads as the batch, no head is ever copied.
     keys = cache.keys.index_select(0, history).transpose(0, 1)[:, None]
     values = cache.values.index_select(0, history).transpose(0, 1)[:, None]
-    if count == 1:
+    if count == 1 and slopes is None:
         grouped = queries.reshape(kv_heads, 1, -1, head_dim)
         return functional.scaled_dot_product_attention(grouped, keys, values).reshape(queries.shape)
 
@@ -83,11 +92,32 @@ def _attend_block(queries: Tensor, cache: KvCache, history: Tensor, window: int 
     visible.tril_(len(history) - count)
     if window:
         visible.triu_(len(history) - count - window + 1)
+    mask = visible
+    if slopes is not None:
+        places = torch.arange(len(history), dtype=torch.float32, device=queries.device)
+        closeness = (places - places[-count:, None]).masked_fill_(~visible, -torch.inf)
+        mask = (slopes.view(kv_heads, -1, 1, 1) * closeness).to(queries.dtype)
     grouped = queries.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)
     shape = (-1, heads // kv_heads, -1, -1)
-    attended = functional.scaled_dot_product_attention(grouped, keys.expand(shape), values.expand(shape), visible)
+    attended = functional.scaled_dot_product_attention(grouped, keys.expand(shape), values.expand(shape), mask)
     return attended.permute(2, 0, 1, 3).reshape(queries.shape)
 
 
-def _normalise(x: Tensor, norm: RmsNorm) -> Tensor:
+def _normalise(x: Tensor, norm: NormWeights) -> Tensor:
+    if norm.bias is not None:
+        return functional.layer_norm(x, x.shape[-1:], norm.scale, norm.bias, norm.eps)
     return functional.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype).mul_(norm.scale)
+
+
+def route(logits: Tensor, count: int, renormalise: bool) -> tuple[Tensor, Tensor]:
+    weights, chosen = logits.float().softmax(dim=1).topk(count)
+    return chosen.int(), weights / weights.sum(dim=1, keepdim=True) if renormalise else weights
+
+
+def mix_experts(x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
+    mixed = torch.zeros_like(x, dtype=torch.float32)
+    for expert in chosen.unique().tolist():
+        rows, places = (chosen == expert).nonzero(as_tuple=True)
+        middle = activate(functional.linear(x[rows], experts.up[expert]), experts.activation, gated=True)
+        mixed.index_add_(0, rows, functional.linear(middle, experts.down[expert]) * weights[rows, places, None])
+    return mixed.to(x.dtype)

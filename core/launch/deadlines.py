@@ -16,7 +16,7 @@ PHASE_SECONDS: dict[Phase, float] = {
     "warming up": 180,
     "ready": 60,
 }
-_SLOW_CORE_FLOPS = 5e9
+_SLOW_CORE_FLOPS, _SLOW_GPU_FLOPS = 5e9, 20e12
 # A longer gap between checks means that the launcher itself was suspended, which is no rank's fault.
 _LONGEST_TICK_SECONDS = 2.0
 
@@ -26,9 +26,9 @@ class Watchdog:
 
     def __init__(self, plan: Plan, stall_timeout: float | None) -> None:
         self._limits = dict.fromkeys(PHASE_SECONDS, stall_timeout) if stall_timeout else dict(PHASE_SECONDS)
-        if not stall_timeout and not plan.layout.gpus:
-            step_flops = 2 * plan.parameters * plan.layout.capacity.chunk_tokens
-            self._limits["ready"] += round(step_flops / (_SLOW_CORE_FLOPS * plan.machine.cpus))
+        if not stall_timeout:
+            flops = _SLOW_GPU_FLOPS if plan.layout.gpus else _SLOW_CORE_FLOPS * plan.machine.cpus
+            self._limits["ready"] += int(2 * plan.parameters * plan.layout.capacity.chunk_tokens / flops)
         self._checked_at = time.monotonic()
         self._waited = self._frozen_for = 0.0
 

@@ -41,7 +41,9 @@ def rank_environment(plan: Plan, rank: int) -> dict[str, str]:
     threads = "1" if gpu else str(rank_threads(plan))
     environment = {"NCCL_DEBUG": "WARN"} | inherited
     environment |= {
-        "CUDA_VISIBLE_DEVICES": gpu.uuid if gpu else "",
+        "CUDA_VISIBLE_DEVICES": ",".join(
+            card.uuid for card in (plan.layout.gpus if plan.layout.layerwise else [gpu]) if card
+        ),
         "CUDA_MODULE_LOADING": "LAZY",
         "OMP_NUM_THREADS": threads,
         "MKL_NUM_THREADS": threads,
@@ -69,6 +71,6 @@ def _import_path(inherited: Mapping[str, str]) -> dict[str, str]:
     """Ranks must run this copy of tplocal, even if the caller found it through sys.path."""
     home = str(Path(tplocal.__file__).absolute().parent.parent)
     installed = home in (*site.getsitepackages(), site.getusersitepackages())
-    # An empty entry means the current folder, where a stray torch.py would be imported.
-    entries = [entry for entry in inherited.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    # An empty entry or a dot means the current folder, where a stray torch.py would be imported.
+    entries = [entry for entry in inherited.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", ".")]
     return {"PYTHONPATH": os.pathsep.join(entries if installed else [home, *entries])}

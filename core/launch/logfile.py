@@ -1,5 +1,6 @@
 """A launch's log on disk, written line by line so that it survives a machine that resets."""
 
+import fcntl
 import logging
 import os
 import tempfile
@@ -7,6 +8,7 @@ import time
 from contextlib import suppress
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
+from typing import IO
 
 import platformdirs
 
@@ -32,6 +34,13 @@ def latest_failure() -> list[str]:
     return []
 
 
+def _remove_unless_live(log: Path) -> None:
+    with suppress(OSError), log.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        for path in log.parent.glob(f"{log.stem}.*"):
+            path.unlink()
+
+
 class _QuietHandler(RotatingFileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk must not end a launch or print over the TUI."""
@@ -42,14 +51,17 @@ class LogFile:
 
     def __init__(self) -> None:
         self.path: Path | None = None
+        self._lock: IO[str] | None = None
         self._handler: logging.Handler = logging.NullHandler()
         with suppress(OSError):
             folder = platformdirs.user_log_path("tplocal", ensure_exists=True)
             for old in _launch_logs()[: 1 - KEPT_LAUNCHES]:
-                for path in folder.glob(f"{old.name}*"):
-                    path.unlink(missing_ok=True)
+                _remove_unless_live(old)
             fd, name = tempfile.mkstemp(".log", time.strftime("launch-%Y%m%d-%H%M%S-"), folder)
             os.close(fd)
+            # On a file of its own, because rotation renames the log.
+            self._lock = Path(name).with_suffix(".lock").open("w")
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
             self._handler = _QuietHandler(name, maxBytes=MAX_FILE_BYTES, backupCount=1, encoding="utf-8")
             self._handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
             self.path = Path(name)
@@ -77,3 +89,6 @@ class LogFile:
     def close(self) -> None:
         with suppress(OSError):
             self._handler.close()
+        if self._lock:
+            with self._lock:
+                Path(self._lock.name).unlink(missing_ok=True)

@@ -10,14 +10,14 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from tplocal.core.launch.channel import Channel, PeerGoneError
-from tplocal.core.messages import Assignment, Crash, Phase, Report
+from tplocal.core.messages import AnyAssignment, Crash, Phase, Report
 from tplocal.core.text.printable import printable
 
 _LONGEST_LINE_BYTES = 4096
@@ -25,7 +25,9 @@ _TAIL_LINES = 40
 
 
 class RankProcess:
-    def __init__(self, assignment: Assignment, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, assignment: AnyAssignment, environment: Mapping[str, str], inherited_fds: Sequence[int] = ()
+    ) -> None:
         """The rank is killed when the calling thread ends, so that thread must outlive it."""
         self.rank = assignment.rank
         self.phase: Phase = "starting"
@@ -43,7 +45,7 @@ class RankProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                pass_fds=(*fds, assignment.rendezvous_fd, *assignment.step_fds),
+                pass_fds=(*fds, *inherited_fds),
                 env=environment,
                 # Ctrl+C and Ctrl+Z are for the launcher alone.
                 start_new_session=True,

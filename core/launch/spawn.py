@@ -7,10 +7,14 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from tplocal.core.families.description import ModelDescription
+from tplocal.core.families.foreign import ForeignModel
 from tplocal.core.launch.environment import rank_environment, rank_threads
 from tplocal.core.launch.process import RankProcess
-from tplocal.core.messages import Assignment
+from tplocal.core.messages import Assignment, ForeignAssignment
+from tplocal.core.plan.layerwise import placement_slack_bytes
 from tplocal.core.plan.plan import Plan
+from tplocal.core.settings import DTYPE_BYTES
 
 _TERMINATE_SECONDS = 1.0
 # The driver can take this long to free a large card. A rank stuck in the kernel is then given up.
@@ -21,31 +25,51 @@ _KILL_SECONDS = 20.0
 def running_ranks(plan: Plan) -> Iterator[list[RankProcess]]:
     ranks: list[RankProcess] = []
     try:
-        with ExitStack() as inherited:
-            # A file without a name: private, unique to this launch, and gone however the launch ends.
-            rendezvous_fd = os.memfd_create("tplocal-rendezvous")
-            inherited.callback(os.close, rendezvous_fd)
-            pairs = [
-                [inherited.enter_context(end).fileno() for end in socket.socketpair()] for _ in plan.layout.ranks[1:]
-            ]
-            for rank in range(plan.layout.tp):
-                step_fds = [pairs[rank - 1][1]] if rank else [pair[0] for pair in pairs]
-                assignment = _assignment(plan, rank, rendezvous_fd, step_fds)
-                ranks.append(RankProcess(assignment, rank_environment(plan, rank)))
+        model = plan.checkpoint.model
+        if isinstance(model, ForeignModel):
+            ranks.append(RankProcess(_foreign_assignment(plan, model), rank_environment(plan, 0)))
+        else:
+            _start_shards(plan, model, ranks)
         yield ranks
     finally:
         _end(ranks)
 
 
-def _assignment(plan: Plan, rank: int, rendezvous_fd: int, step_fds: list[int]) -> Assignment:
-    own = plan.layout.ranks[rank]
+def _start_shards(plan: Plan, model: ModelDescription, started: list[RankProcess]) -> None:
+    with ExitStack() as inherited:
+        # A file without a name: private, unique to this launch, and gone however the launch ends.
+        rendezvous_fd = os.memfd_create("tplocal-rendezvous")
+        inherited.callback(os.close, rendezvous_fd)
+        pairs = [[inherited.enter_context(end).fileno() for end in socket.socketpair()] for _ in plan.layout.ranks[1:]]
+        for rank in range(plan.layout.tp):
+            step_fds = [pairs[rank - 1][1]] if rank else [pair[0] for pair in pairs]
+            assignment = _assignment(plan, model, rank, rendezvous_fd, step_fds)
+            started.append(RankProcess(assignment, rank_environment(plan, rank), [rendezvous_fd, *step_fds]))
+
+
+def _foreign_assignment(plan: Plan, model: ForeignModel) -> ForeignAssignment:
+    slack = placement_slack_bytes(model, DTYPE_BYTES[plan.dtype])
+    return ForeignAssignment(
+        gpu_uuids=[gpu.uuid for gpu in plan.layout.gpus],
+        weight_limits=[rank.memory.weights + slack for rank in plan.layout.ranks],
+        threads=rank_threads(plan),
+        folder=str(plan.checkpoint.folder),
+        vocabulary=model.vocabulary,
+        dtype=plan.dtype,
+        capacity=plan.layout.capacity,
+        pinned_memory=False,
+    )
+
+
+def _assignment(plan: Plan, model: ModelDescription, rank: int, rendezvous_fd: int, step_fds: list[int]) -> Assignment:
+    own, shards = plan.layout.ranks[rank], plan.layout.shards
     return Assignment(
         rank=rank,
         gpu_uuid=own.gpu.uuid if own.gpu else None,
         threads=rank_threads(plan),
-        model=plan.checkpoint.model,
-        shard=own.shard,
-        vocabulary_sizes=[each.shard.outer.vocabulary.size for each in plan.layout.ranks],
+        model=model,
+        shard=shards[rank],
+        vocabulary_sizes=[shard.outer.vocabulary.size for shard in shards],
         tensors=plan.checkpoint.tensors,
         dtype=plan.dtype,
         capacity=plan.layout.capacity,

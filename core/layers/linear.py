@@ -25,6 +25,6 @@ _PRODUCTS = {Dense: DenseProduct}
 
 def build_linear(parts: Parts, role: str, linear: Linear) -> Product:
     """A layer cut along its inputs gives a partial sum, which the caller must all-reduce."""
-    partial_sum = linear.projections[0].cut.axis == 1
+    partial_sum = any(part.cut and part.cut.axis == 1 for part in linear.projections)
     adds_bias = linear.bias and (parts.group.rank == 0 or not partial_sum)
     return _PRODUCTS[type(linear.storage)](parts, role, parts.weight(f"{role}.bias") if adds_bias else None)

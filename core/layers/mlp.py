@@ -1,19 +1,47 @@
-"""The MLP channel mixer, over this rank's channels."""
+"""The channel mixers, over this rank's channels. Each gives this rank's partial sum."""
 
 from torch import Tensor
 
-from tplocal.core.families.description import Mlp
-from tplocal.core.layers.linear import build_linear
+from tplocal.core.families.description import ChannelMixer, Mixture, Mlp
+from tplocal.core.kernels.interface import Experts
+from tplocal.core.layers.linear import Product, build_linear
 from tplocal.core.layers.parts import Parts
 
 
 class MlpMixer:
     def __init__(self, parts: Parts, mlp: Mlp) -> None:
         self._kernels = parts.kernels
-        self._activation = mlp.activation
+        self._activation, self._gated = mlp.activation, mlp.gated
         self._up = build_linear(parts, "up", mlp.up)
         self._down = build_linear(parts, "down", mlp.down)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """This rank's partial sum."""
-        return self._down(self._kernels.gate(self._up(x), self._activation))
+        return self._down(self._kernels.activate(self._up(x), self._activation, self._gated))
+
+
+class MixtureMixer:
+    """Every rank computes the same routing from the same residual stream, so none has to be sent."""
+
+    def __init__(self, parts: Parts, mixture: Mixture) -> None:
+        self._kernels = parts.kernels
+        self._mixture = mixture
+        self._router = build_linear(parts, "router", mixture.router)
+        up, down = (
+            parts.weight(f"experts_{name}.weight").unflatten(0, (mixture.experts, -1)) for name in ("up", "down")
+        )
+        self._experts = Experts(up, down, mixture.expert.activation)
+        self._shared = None
+        if mixture.shared and mixture.shared_gate:
+            self._shared = MlpMixer(parts, mixture.shared), build_linear(parts, "shared_gate", mixture.shared_gate)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        chosen, weights = self._kernels.route(self._router(x), self._mixture.chosen, self._mixture.renormalise)
+        mixed = self._kernels.mix_experts(x, self._experts, chosen, weights)
+        if self._shared:
+            expert, gate = self._shared
+            mixed.addcmul_(expert(x), gate(x).sigmoid_())
+        return mixed
+
+
+def build_channel_mixer(parts: Parts, mixer: ChannelMixer) -> Product:
+    return MlpMixer(parts, mixer) if isinstance(mixer, Mlp) else MixtureMixer(parts, mixer)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tplocal.core.engine.group import Group
 from tplocal.core.families.description import Norm
-from tplocal.core.kernels.interface import Kernels, RmsNorm
+from tplocal.core.kernels.interface import Kernels, NormWeights
 
 
 @dataclass(frozen=True)
@@ -22,5 +22,7 @@ class Parts:
     def weight(self, role: str) -> Tensor:
         return self.weights[self.prefix + role]
 
-    def norm(self, role: str, norm: Norm) -> RmsNorm:
-        return RmsNorm(self.weight(f"{role}.scale"), norm.eps)
+    def norm(self, role: str, norm: Norm) -> NormWeights:
+        return NormWeights(
+            self.weight(f"{role}.scale"), norm.eps, self.weight(f"{role}.bias") if norm.centred else None
+        )

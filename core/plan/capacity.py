@@ -16,6 +16,8 @@ GATHERED_KEYS = 65_536
 # The loader holds at most one block for each thread in host memory.
 READ_BLOCK_BYTES = 16 * MIB
 READ_THREADS = 8
+# transformers reads a prompt this many tokens at a time.
+FOREIGN_CHUNK_TOKENS = 512
 
 
 class Capacity(Struct, frozen=True, kw_only=True):
@@ -23,6 +25,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     pages: int  # the padding page included
     max_batch: int
     chunk_tokens: int  # the most tokens in one step; at least `max_batch`
+    reuses_prefixes: bool = True
 
     @property
     def cache_tokens(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tplocal.core.errors import InputError
-from tplocal.core.families.weights import parameter_count
+from tplocal.core.families.foreign import ForeignModel
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.hardware.visible import with_uuid_prefix
 from tplocal.core.plan import speed
@@ -48,7 +48,7 @@ class CardChooser:
     def __init__(self, goal: Goal, gpus: Sequence[Gpu]) -> None:
         self._goal = goal
         self._gpus = list(gpus)
-        self._model_bytes = parameter_count(goal.model) * goal.dtype_bytes
+        self._model_bytes = goal.parameters * goal.dtype_bytes
         # MIG slices cannot reach each other.
         whole = [gpu for gpu in gpus if not gpu.mig]
         self._orders = [self._grown(seed, whole) for seed in whole]
@@ -81,10 +81,20 @@ class CardChooser:
         even_share = self._model_bytes / len(cards)
         rates = zip(speed.bandwidths(goal.machine, cards), cards, strict=True)
         rate = sum(rate * min(1.0, (gpu.free_bytes + 1) / even_share) for rate, gpu in rates)
-        talking = speed.talking_seconds(goal.model, fabric_of(goal.machine, cards), goal.dtype_bytes)
+        talking = 0.0
+        if not isinstance(goal.model, ForeignModel):
+            talking = speed.talking_seconds(goal.model, fabric_of(goal.machine, cards), goal.dtype_bytes)
         return round(self._model_bytes / rate + talking, 9), -sum(gpu.free_bytes for gpu in cards)
 
 
 def best_of(layouts: Sequence[Layout]) -> Layout:
     """Contexts are capped at the one asked for, so all layouts that reach it compete on speed."""
-    return max(layouts, key=lambda layout: (layout.context, -layout.shortfall_bytes, layout.tokens_per_second))
+    return max(
+        layouts,
+        key=lambda layout: (
+            layout.context,
+            -layout.shortfall_bytes,
+            -layout.host_ram_bytes * layout.host_ram_short,
+            layout.tokens_per_second,
+        ),
+    )

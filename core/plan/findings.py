@@ -6,6 +6,7 @@ from dataclasses import replace
 import msgspec
 
 from tplocal.core.errors import Problem
+from tplocal.core.families.foreign import ForeignModel
 from tplocal.core.hardware.machine import TRANSPORTS, Gpu, Machine
 from tplocal.core.hardware.torch_build import build_problems, can_run
 from tplocal.core.plan.cards import CardChooser
@@ -29,6 +30,10 @@ def reason(layout: Layout, options: Sequence[Layout], context: int, *, forced: b
     return f"the fastest that reaches {context:,} tokens"
 
 
+def shortfall(layout: Layout) -> str:
+    return f"{format_bytes(layout.shortfall_bytes)} short" if layout.shortfall_bytes else "short of host RAM"
+
+
 def idle_gpus(
     machine: Machine, picked: Sequence[Gpu], layout: Layout, options: Sequence[Layout], *, forced: bool
 ) -> list[IdleGpu]:
@@ -41,7 +46,7 @@ def idle_gpus(
         if larger is None:
             return "MIG slices cannot work together" if gpu.mig or layout.gpus[0].mig else "the model has too few heads"
         if not larger.fits:
-            return f"with it, TP {larger.tp} is {format_bytes(larger.shortfall_bytes)} short"
+            return f"with it, TP {larger.tp} is {shortfall(larger)}"
         if larger.context < layout.context:
             return f"with it, TP {larger.tp} reaches only {larger.context:,} tokens"
         return (
@@ -59,13 +64,14 @@ def problems(plan: Plan, settings: Settings, goal: Goal) -> list[Problem]:
         *build_problems(plan.machine, plan.layout.gpus),
         *_host_problems(plan),
         *_device_problems(plan, settings),
+        *_model_problems(plan, settings),
     ]
     return sorted(found, key=lambda problem: _SEVERITIES.index(problem.severity))
 
 
 def _memory_problems(plan: Plan, settings: Settings, goal: Goal) -> Iterator[Problem]:
     layout = plan.layout
-    if not layout.fits:
+    if layout.shortfall_bytes:
         where = f"on {counted(len(set(layout.gpus)), 'GPU')}" if layout.gpus else "in RAM"
         weights = format_bytes(sum(rank.memory.weights for rank in layout.ranks))
         message = (
@@ -74,10 +80,12 @@ def _memory_problems(plan: Plan, settings: Settings, goal: Goal) -> Iterator[Pro
         )
         yield Problem("does-not-fit", "error", message, " ".join(_ways_to_fit(plan, settings, goal)))
         return
+    if not layout.fits:
+        return
     if layout.context < goal.context:
         message = f"There is memory for a context of {layout.context:,} tokens, not {goal.context:,}."
         longer = max(plan.options, key=lambda option: option.context)
-        remedy = "Free memory or add a card for more."
+        remedy = "Leave --split out for more." if goal.split else "Free memory or add a card for more."
         if longer.context > layout.context:
             remedy = f"--tp {longer.tp} reaches {longer.context:,}."
         yield Problem("context-reduced", "warning" if settings.context else "info", message, remedy)
@@ -128,7 +136,7 @@ def _listed(names: list[str]) -> str:
 
 
 def _host_problems(plan: Plan) -> Iterator[Problem]:
-    if plan.host_ram.short and plan.layout.fits:
+    if plan.host_ram.short and not plan.layout.shortfall_bytes:
         yield Problem(
             "host-ram-short",
             "error",
@@ -155,6 +163,18 @@ def _host_problems(plan: Plan) -> Iterator[Problem]:
 def _shortage(need: Need) -> str:
     missing, needed, free = map(format_bytes, (need.need_bytes - need.have_bytes, need.need_bytes, need.have_bytes))
     return f"{missing} short ({needed} needed, {free} free)"
+
+
+def _model_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:
+    yield from (
+        each for each in plan.checkpoint.problems if each.code != "no-chat-template" or not settings.chat_template
+    )
+    if isinstance(model := plan.checkpoint.model, ForeignModel):
+        message = (
+            f"tplocal has no native code for {model.reason}, so transformers runs it. That is slower: cards take "
+            "turns, nothing is batched and no prefix is reused. The estimate is rougher, too."
+        )
+        yield Problem("compatibility-runner", "warning", message)
 
 
 def _device_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:

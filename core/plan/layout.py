@@ -4,13 +4,22 @@ import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tplocal.core.families.description import ModelDescription
+from tplocal.core.families.foreign import ForeignModel
+from tplocal.core.families.registry import Model
 from tplocal.core.families.shard import Shard
+from tplocal.core.families.weights import parameter_count
 from tplocal.core.hardware.machine import Gpu, Machine
-from tplocal.core.plan import speed
+from tplocal.core.plan import layerwise, speed
 from tplocal.core.plan.capacity import Capacity
 from tplocal.core.plan.links import Fabric, fabric_of
-from tplocal.core.plan.memory import GPU_RANK_HOST_BYTES, Footprint, RankMemory, headroom_bytes, launcher_bytes
+from tplocal.core.plan.memory import (
+    GPU_RANK_HOST_BYTES,
+    NCCL_HOST_BYTES,
+    Footprint,
+    RankMemory,
+    headroom_bytes,
+    launcher_bytes,
+)
 from tplocal.core.plan.sharding import deal_shards
 from tplocal.core.scheduling.pages import PAGE_TOKENS
 from tplocal.core.units import ceil_div
@@ -25,7 +34,7 @@ _BALANCING_ROUNDS = 6
 
 @dataclass(frozen=True)
 class Goal:
-    model: ModelDescription
+    model: Model
     machine: Machine
     dtype_bytes: int
     context: int
@@ -33,12 +42,15 @@ class Goal:
     max_batch: int
     split: tuple[float, ...] | None
 
+    @property
+    def parameters(self) -> int:
+        return self.model.parameters if isinstance(self.model, ForeignModel) else parameter_count(self.model)
+
 
 @dataclass(frozen=True)
 class RankPlan:
     gpu: Gpu | None
     share: float
-    shard: Shard
     memory: RankMemory
     free_bytes: int  # ranks on one device each count a part of it
     budget_bytes: int  # less the headroom
@@ -50,6 +62,14 @@ class Layout:
     capacity: Capacity
     fabric: Fabric
     tokens_per_second: float
+    shards: list[Shard]  # by rank; none where transformers runs the model
+    host_ram_bytes: int
+    host_ram_short: bool
+
+    @property
+    def layerwise(self) -> bool:
+        """One process drives all the cards, which hold whole layers. Each entry of `ranks` is then a card."""
+        return not self.shards
 
     @property
     def tp(self) -> int:
@@ -65,7 +85,7 @@ class Layout:
 
     @property
     def fits(self) -> bool:
-        return not self.shortfall_bytes
+        return not self.shortfall_bytes and not self.host_ram_short
 
     @property
     def context(self) -> int:
@@ -92,21 +112,23 @@ class _Trial:
         self._goal = goal
         self._gpus = gpus
         self._on_gpu = gpus[0] is not None
-        self._fabric = fabric_of(goal.machine, gpus)
         self._shares = [share / sum(shares) for share in shares]
-        self._shards = deal_shards(goal.model, self._shares)
-        self._footprints = [
-            Footprint(
-                goal.model,
-                shard,
-                goal.dtype_bytes,
-                on_gpu=self._on_gpu,
-                leader=not rank,
-                fabric=self._fabric,
-                machine=goal.machine,
-            )
-            for rank, shard in enumerate(self._shards)
-        ]
+        model, size, machine = goal.model, goal.dtype_bytes, goal.machine
+        self._footprints: Sequence[Footprint | layerwise.LayerwiseFootprint]
+        if isinstance(model, ForeignModel):
+            self._fabric, self._shards = Fabric(1), []
+            self._footprints = [
+                layerwise.LayerwiseFootprint(model, share, size, on_gpu=self._on_gpu, machine=machine)
+                for share in self._shares
+            ]
+        else:
+            self._fabric, self._shards = fabric_of(machine, gpus), deal_shards(model, self._shares)
+            self._footprints = [
+                Footprint(
+                    model, shard, size, on_gpu=self._on_gpu, leader=not rank, fabric=self._fabric, machine=machine
+                )
+                for rank, shard in enumerate(self._shards)
+            ]
         self._free = [(gpu.free_bytes if gpu else goal.machine.ram_bytes) // gpus.count(gpu) for gpu in gpus]
         self._budgets = [free - self._reserved(gpu) for gpu, free in zip(gpus, self._free, strict=True)]
         self._shortest = min(SHORTEST_CONTEXT, goal.context)
@@ -115,19 +137,28 @@ class _Trial:
 
     def _reserved(self, gpu: Gpu | None) -> int:
         """A rank's part of the device's free memory that the plan must leave alone."""
+        host = self._host_base_bytes() + self._goal.machine.ram_bytes // 50
         if gpu is None:
-            return ceil_div(launcher_bytes(self._goal.model) + self._goal.machine.ram_bytes // 50, len(self._gpus))
-        for_the_host = launcher_bytes(self._goal.model) + GPU_RANK_HOST_BYTES if gpu.unified else 0
-        return ceil_div(headroom_bytes(gpu), self._gpus.count(gpu)) + for_the_host
+            return ceil_div(host, len(self._gpus))
+        return ceil_div(headroom_bytes(gpu) + gpu.unified * host, self._gpus.count(gpu))
+
+    def _host_base_bytes(self) -> int:
+        """Files in /dev/shm count as RAM as well. The page cache does not: the kernel gives it back."""
+        total = launcher_bytes(self._goal.model) + self._fabric.shm_bytes
+        if self._on_gpu:
+            total += len(self._gpus) * (GPU_RANK_HOST_BYTES + (NCCL_HOST_BYTES if self._fabric.link else 0))
+        return total if self._shards else total + layerwise.TRANSFORMERS_HOST_BYTES
 
     def _capacity(self, context: int, cache_tokens: int) -> Capacity:
+        pages, batch = ceil_div(cache_tokens, PAGE_TOKENS) + 1, self._goal.max_batch
+        if not self._shards:
+            # transformers gets each prompt whole, and keeps a cache of its own for each sequence.
+            batch = min(batch, layerwise.MAX_BATCH)
+            return Capacity(
+                context=context, pages=pages, max_batch=batch, chunk_tokens=max(context, batch), reuses_prefixes=False
+            )
         chunk = min(context, _GPU_CHUNK_TOKENS if self._on_gpu else _CPU_CHUNK_TOKENS)
-        return Capacity(
-            context=context,
-            pages=ceil_div(cache_tokens, PAGE_TOKENS) + 1,
-            max_batch=self._goal.max_batch,
-            chunk_tokens=max(chunk, self._goal.max_batch),
-        )
+        return Capacity(context=context, pages=pages, max_batch=batch, chunk_tokens=max(chunk, batch))
 
     def _spare(self, context: int) -> list[int]:
         """What each rank has left with a cache of just one context."""
@@ -164,9 +195,15 @@ class _Trial:
         goal, context = self._goal, self.context or self._shortest
         spares = zip(self._spare(context), self._footprints, strict=True)
         spare_pages = max(0, min(spare // (each.cache_per_token * PAGE_TOKENS) for spare, each in spares))
-        wanted = goal.cache_tokens or max(context, 2048) * (_GPU_CONTEXTS if self._on_gpu else _CPU_CONTEXTS)
+        wanted = goal.cache_tokens or max(context, 2048) * (
+            _GPU_CONTEXTS if self._on_gpu and self._shards else _CPU_CONTEXTS
+        )
         capacity = self._capacity(context, min(wanted, context + spare_pages * PAGE_TOKENS))
         memories = [footprint.memory(capacity) for footprint in self._footprints]
-        ranks = list(map(RankPlan, self._gpus, self._shares, self._shards, memories, self._free, self._budgets))
-        seconds = speed.step_seconds(goal.model, self._shards, rates, self._fabric, goal.dtype_bytes, self._on_gpu)
-        return Layout(ranks, capacity, self._fabric, 1 / seconds)
+        ranks = list(map(RankPlan, self._gpus, self._shares, memories, self._free, self._budgets))
+        if isinstance(goal.model, ForeignModel):
+            seconds = layerwise.step_seconds(goal.model, self._shares, rates, goal.dtype_bytes)
+        else:
+            seconds = speed.step_seconds(goal.model, self._shards, rates, self._fabric, goal.dtype_bytes, self._on_gpu)
+        host = self._host_base_bytes() + sum(rank.memory.total for rank in ranks if not rank.gpu or rank.gpu.unified)
+        return Layout(ranks, capacity, self._fabric, 1 / seconds, self._shards, host, host > goal.machine.ram_bytes)

@@ -2,8 +2,9 @@
 
 from msgspec import Struct
 
-from tplocal.core.families.description import ModelDescription
-from tplocal.core.families.shard import Shard
+from tplocal.core.families.description import Layer, Mixture, ModelDescription
+from tplocal.core.families.registry import Model
+from tplocal.core.families.shard import Shard, Spans
 from tplocal.core.families.weights import shard_elements
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.hardware.torch_build import torch_cuda
@@ -47,7 +48,15 @@ class RankMemory(Struct, frozen=True, kw_only=True):
         return self.weights + self.cache + self.working + self.graphs + self.overhead
 
 
-def launcher_bytes(model: ModelDescription) -> int:
+def base_overhead_bytes(machine: Machine, on_gpu: bool) -> int:
+    return _CUDA_BYTES if on_gpu else _CPU_RANK_BYTES + (_CUDA_LIBRARY_BYTES if torch_cuda(machine) else 0)
+
+
+def sampling_bytes(model: Model, capacity: Capacity) -> int:
+    return min(SAMPLING_ROWS, capacity.max_batch) * model.vocabulary * _SAMPLING_BYTES_PER_LOGIT
+
+
+def launcher_bytes(model: Model) -> int:
     return _LAUNCHER_BYTES + model.vocabulary * _TOKENIZER_BYTES_PER_TOKEN
 
 
@@ -82,17 +91,20 @@ class Footprint:
         self._head_dim = max(mixer.head_dim for mixer, _ in mixers)
         self._kv_heads = max(spans.kv_heads.size for spans in shard.layers)
         self._heads = max(spans.query_heads.size for spans in shard.layers)
-        self._channels = max(spans.channels.size for spans in shard.layers)
-        self._rope_width = sum(rope.dim for rope in {mixer.rope for mixer, _ in mixers})
+        self._channel_row = max(map(self._channel_mixer_row, model.layers, shard.layers))
+        self._rope_width = sum(rope.dim for rope in {mixer.rope for mixer, _ in mixers} if rope)
+        # ALiBi's mask differs from head to head.
+        alibi = any(mixer.alibi for mixer, _ in mixers)
+        self._mask_bytes = 5 + (4 + dtype_bytes) * self._heads if alibi else 1 + 2 * dtype_bytes
 
     def memory(self, capacity: Capacity) -> RankMemory:
         model, batch = self._model, capacity.max_batch
         tables = 4 * (capacity.context * self._rope_width + (batch + 1) * capacity.pages_per_sequence)
-        graphs, overhead = 0, _CPU_RANK_BYTES + (_CUDA_LIBRARY_BYTES if torch_cuda(self._machine) else 0)
+        graphs, overhead = 0, base_overhead_bytes(self._machine, self._on_gpu)
         if self._on_gpu:
             launches = len(capacity.graph_batches) * len(model.layers) * _GRAPH_LAYER_BYTES
             graphs = _GRAPH_POOL_BYTES + launches + self._activations(batch) + 2 * self._logits(batch)
-            overhead = _CUDA_BYTES + (_NCCL_BYTES + self._fabric.buffer_bytes if self._fabric.link else 0)
+            overhead += _NCCL_BYTES + self._fabric.buffer_bytes if self._fabric.link else 0
         return RankMemory(
             weights=self.weights,
             cache=capacity.pages * PAGE_TOKENS * self.cache_per_token,
@@ -106,18 +118,24 @@ class Footprint:
         # The plain kernels need the most, and a rank may have to fall back on them.
         keys = min(capacity.context * self._kv_heads, max(capacity.context, GATHERED_KEYS))
         history = 2 * keys * self._head_dim * self._dtype_bytes
-        mask = min(MASK_ROWS, capacity.context) * capacity.context * (1 + 2 * self._dtype_bytes)
+        mask = min(MASK_ROWS, capacity.context) * capacity.context * self._mask_bytes
         forward = self._activations(capacity.chunk_tokens, history + mask)
-        sampling = self._leader * min(SAMPLING_ROWS, capacity.max_batch) * self._model.vocabulary
-        choosing = self._logits(capacity.max_batch) + sampling * _SAMPLING_BYTES_PER_LOGIT
+        choosing = self._logits(capacity.max_batch) + self._leader * sampling_bytes(self._model, capacity)
         return round_up(int(max(forward, choosing) * _FRAGMENTATION), 2 * MIB)
 
     def _activations(self, rows: int, attention_extra: int = 0) -> int:
         stream = 4 * self._model.hidden * self._dtype_bytes
         norm = 2 * self._model.hidden * 4
         attention = 4 * (self._heads + self._kv_heads) * self._head_dim * self._dtype_bytes
-        mlp = 3 * self._channels * self._dtype_bytes
-        return rows * stream + max(rows * norm, rows * attention + attention_extra, rows * mlp)
+        return rows * stream + max(rows * norm, rows * attention + attention_extra, rows * self._channel_row)
+
+    def _channel_mixer_row(self, layer: Layer, spans: Spans) -> int:
+        dense, mixer = 3 * spans.channels.size * self._dtype_bytes, layer.channel_mixer
+        if not isinstance(mixer, Mixture):
+            return dense
+        # The plain kernels sum in float32, and one expert may get every row.
+        pairs = max(mixer.chosen, 6) * (spans.expert_channels.size + self._model.hidden) * self._dtype_bytes
+        return max(dense + self._model.hidden * self._dtype_bytes, pairs) + 12 * mixer.experts
 
     def _logits(self, rows: int) -> int:
         # Joining pads each rank's columns to the widest, which can be nearly the whole vocabulary.

@@ -42,7 +42,7 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.layout.fits and not self.host_ram.short
+        return self.layout.fits
 
     @property
     def obstacle(self) -> Problem | None:
@@ -54,6 +54,7 @@ class Plan:
             "fits": self.fits,
             "model": self.checkpoint.name,
             "family": self.checkpoint.model.family,
+            "runner": "transformers" if layout.layerwise else "native",
             "dtype": self.dtype,
             "parameters": self.parameters,
             **_summary(layout),
@@ -92,6 +93,6 @@ def _summary(layout: Layout) -> dict[str, object]:
         "tp": layout.tp,
         "gpus": [gpu.index for gpu in layout.gpus],
         "context": layout.context,
-        "tokens_per_second": round(layout.tokens_per_second, 2),
+        "tokens_per_second": round(layout.tokens_per_second, 2) if layout.fits else 0.0,
         "shortfall_bytes": layout.shortfall_bytes,
     }

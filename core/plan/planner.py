@@ -6,15 +6,14 @@ from dataclasses import replace
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.errors import InputError
-from tplocal.core.families.description import ModelDescription
-from tplocal.core.families.weights import parameter_count
+from tplocal.core.families.foreign import ForeignModel
+from tplocal.core.families.registry import Model
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.hardware.torch_build import can_run
 from tplocal.core.plan import findings
 from tplocal.core.plan.cards import CardChooser, best_of, pick_gpus
 from tplocal.core.plan.layout import Goal, Layout, fit
 from tplocal.core.plan.links import ideal_fabric
-from tplocal.core.plan.memory import GPU_RANK_HOST_BYTES, NCCL_HOST_BYTES, launcher_bytes
 from tplocal.core.plan.plan import Need, Plan
 from tplocal.core.settings import DTYPE_BYTES, Dtype, Settings
 from tplocal.core.units import counted
@@ -28,13 +27,13 @@ def make_plan(checkpoint: Checkpoint, machine: Machine, settings: Settings) -> P
     tp = _forced_tp(model, settings, picked)
     context = _wanted_context(model, settings)
 
-    # A CPU multiplies float32 fastest, and takes 16 bits only when that is the way to fit.
+    # A CPU multiplies float32 fastest, and takes 16 bits only when that is the way to reach the context.
     dtypes: list[Dtype] = [settings.dtype] if settings.dtype else ["bfloat16"] if picked else ["float32", "bfloat16"]
     for dtype in dtypes:
         goal = Goal(model, machine, DTYPE_BYTES[dtype], context, settings.cache, settings.max_batch, settings.split)
         options = _options(goal, picked, tp, settings.share_gpu)
         layout = next(option for option in options if option.tp == tp) if tp else best_of(options)
-        if layout.fits:
+        if layout.context == context:
             break
     if picked and not settings.dtype:
         old_card = any(gpu.below((8, 0)) for gpu in layout.gpus)
@@ -47,30 +46,33 @@ def make_plan(checkpoint: Checkpoint, machine: Machine, settings: Settings) -> P
         checkpoint=checkpoint,
         machine=machine,
         dtype=dtype,
-        parameters=parameter_count(model),
+        parameters=goal.parameters,
         layout=layout,
         reason=findings.reason(layout, options, context, forced=tp is not None),
         options=options,
         idle=findings.idle_gpus(machine, picked, layout, options, forced=tp is not None),
-        host_ram=Need(_host_ram_bytes(model, layout), machine.ram_bytes),
-        shm=Need(ideal_fabric(machine, layout.gpus).shm_bytes, machine.shm_bytes),
+        host_ram=Need(layout.host_ram_bytes, machine.ram_bytes),
+        shm=Need(ideal_fabric(machine, [] if layout.layerwise else layout.gpus).shm_bytes, machine.shm_bytes),
         disk=disk,
         problems=[],
     )
     return replace(plan, problems=findings.problems(plan, settings, goal))
 
 
-def _forced_tp(model: ModelDescription, settings: Settings, picked: Sequence[Gpu]) -> int | None:
+def _forced_tp(model: Model, settings: Settings, picked: Sequence[Gpu]) -> int | None:
     tp = settings.tp
     if settings.split:
-        if tp and tp != len(settings.split):
-            raise InputError(f"--split has {counted(len(settings.split), 'share')}, but --tp is {tp}.")
         tp = len(settings.split)
         if len(picked) > tp:
             message = f"--split has {counted(tp, 'share')} for {len(picked)} GPUs."
             raise InputError(message, "Give one share for each card, in the order of --gpus.")
     if tp is None and len(set(picked)) < len(picked):
         tp = len(picked)
+    if tp and isinstance(model, ForeignModel) and tp > max(1, len(set(picked))):
+        raise InputError(
+            "transformers runs this model in a single rank, so --tp can only choose how many cards it uses.",
+            "Leave --tp out.",
+        )
     if tp and picked and tp > len(picked) and not settings.share_gpu:
         raise InputError(
             f"TP {tp} needs {tp} GPUs, and {counted(len(picked), 'GPU')} can be used.",
@@ -84,7 +86,7 @@ def _forced_tp(model: ModelDescription, settings: Settings, picked: Sequence[Gpu
     return tp
 
 
-def _wanted_context(model: ModelDescription, settings: Settings) -> int:
+def _wanted_context(model: Model, settings: Settings) -> int:
     if settings.context is None:
         return min(model.native_context, DEFAULT_CONTEXT, settings.cache or DEFAULT_CONTEXT)
     if settings.context > model.max_context:
@@ -92,8 +94,6 @@ def _wanted_context(model: ModelDescription, settings: Settings) -> int:
             f"A context of {settings.context:,} tokens is beyond this model's limit of {model.max_context:,}.",
             f"Use --context {model.max_context} or less.",
         )
-    if settings.cache and settings.cache < settings.context:
-        raise InputError(f"--cache must hold at least one context of {settings.context:,} tokens.")
     return settings.context
 
 
@@ -106,14 +106,3 @@ def _options(goal: Goal, picked: Sequence[Gpu], tp: int | None, share_gpu: bool)
     runnable = [gpu for gpu in cards if can_run(goal.machine, gpu)]
     chooser = CardChooser(goal, runnable if sum(not gpu.mig for gpu in runnable) >= (tp or 1) else cards)
     return [chooser.best_layout(size) for size in chooser.sizes]
-
-
-def _host_ram_bytes(model: ModelDescription, layout: Layout) -> int:
-    """Files in /dev/shm count as RAM as well. The page cache does not: the kernel gives it back."""
-    total = launcher_bytes(model) + layout.fabric.shm_bytes
-    for rank in layout.ranks:
-        if rank.gpu:
-            total += GPU_RANK_HOST_BYTES + (NCCL_HOST_BYTES if layout.tp > 1 else 0)
-        if rank.gpu is None or rank.gpu.unified:
-            total += rank.memory.total
-    return total

@@ -1,14 +1,16 @@
 """Deal every width of a model out to the ranks, in whole units and in proportion to their shares."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from tplocal.core.families.description import Attention, ModelDescription
+from tplocal.core.families.description import Attention, ModelDescription, Width
 from tplocal.core.families.shard import Shard, Span, Spans
 from tplocal.core.units import ceil_div
 
 # Matrix kernels run best on multiples of 64. Only very narrow layers are cut finer.
 _CHANNEL_UNITS = (64, 16, 8, 1)
+_CHANNEL_WIDTHS: tuple[Width, ...] = ("channels", "expert_channels")
 
 
 class _Dealer:
@@ -78,17 +80,13 @@ def _apportion(units: int, due: Sequence[float]) -> list[int]:
 
 def deal_shards(model: ModelDescription, shares: Sequence[float]) -> list[Shard]:
     """One shard for each share. There may be at most `model.max_ranks` shares."""
-    head_dealer, channel_dealer = _Dealer(shares), _Dealer(shares)
+    dealers: dict[Width, _Dealer] = defaultdict(lambda: _Dealer(shares))
     by_layer = []
     for layer in model.layers:
-        heads = head_dealer.deal_heads(layer.token_mixer)
-        channels = channel_dealer.deal_channels(layer.channel_mixer.channels)
-        by_layer.append(
-            [
-                Spans(query_heads=query, kv_heads=kv, channels=span)
-                for (query, kv), span in zip(heads, channels, strict=True)
-            ]
-        )
+        heads = dealers["query_heads"].deal_heads(layer.token_mixer)
+        channels = {width: dealers[width].deal_channels(size) for width, size in layer.channel_widths.items()}
+        dense, expert = (channels.get(width, [Span(0, 0)] * len(shares)) for width in _CHANNEL_WIDTHS)
+        by_layer.append([Spans(*pair, *spans) for pair, *spans in zip(heads, dense, expert, strict=True)])
     vocabulary = _Dealer(shares).deal_channels(model.vocabulary)
     by_rank = zip(*by_layer, strict=True)
     return [Shard(Spans(vocabulary=span), layers) for span, layers in zip(vocabulary, by_rank, strict=True)]

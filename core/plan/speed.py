@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tplocal.core.families.description import ModelDescription
 from tplocal.core.families.shard import Shard
-from tplocal.core.families.weights import mixer_elements
+from tplocal.core.families.weights import layer_size
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.plan.links import Fabric
 
@@ -28,9 +28,10 @@ def bandwidths(machine: Machine, gpus: Sequence[Gpu | None]) -> list[float]:
 def read_elements(model: ModelDescription, shard: Shard) -> list[int]:
     """The weights that a rank reads for one token, in stages with a collective after each.
 
-    The embedding is left out, since a token reads one row of it.
+    The embedding is left out, since a token reads one row of it, and so are the experts that it passes over.
     """
-    mixers = [elements for pair in map(mixer_elements, model.layers, shard.layers) for elements in pair]
+    sizes = map(layer_size, model.layers, shard.layers)
+    mixers = [elements for size in sizes for elements in (size.token_mixer, size.channel_mixer_read)]
     return [*mixers, shard.outer.vocabulary.size * model.hidden]
 
 

@@ -30,6 +30,8 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
         self._preemptions = 0
+        self._reuses_prefixes = capacity.reuses_prefixes
+        self._vacated: set[int] = set()
 
     @property
     def idle(self) -> bool:
@@ -76,7 +78,8 @@ class Scheduler:
             return None
         chosen.sort(key=lambda pair: len(pair[0].tokens) > 1)
         sampling = [sequence for piece, sequence in chosen if piece.samples]
-        return Scheduled(Step([piece for piece, _ in chosen]), sampling, admitted)
+        vacated, self._vacated = tuple(self._vacated), set()
+        return Scheduled(Step([piece for piece, _ in chosen], vacated), sampling, admitted)
 
     def record(self, scheduled: Scheduled, choices: list[Choice]) -> list[Output]:
         outputs = []
@@ -95,7 +98,7 @@ class Scheduler:
         sequence = self._waiting[0]
         reusable = []
         # The last token always runs: its logits are needed.
-        for index in range((sequence.length - 1) // PAGE_TOKENS):
+        for index in range((sequence.length - 1) // PAGE_TOKENS if self._reuses_prefixes else 0):
             if (page := self._pool.find(sequence.page_key(index))) is None:
                 break
             reusable.append(page)
@@ -151,6 +154,7 @@ class Scheduler:
         self._running.remove(sequence)
         self._pool.release(sequence.pages)
         self._free_slots.append(sequence.slot)
+        self._vacated.add(sequence.slot)
         sequence.pages, sequence.slot = [], -1
 
     def _end(self, sequence: Sequence) -> None:

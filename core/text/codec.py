@@ -1,89 +1,88 @@
-"""A checkpoint's side of a conversation: its tokenizer, chat template, stop tokens and defaults."""
+"""A checkpoint's side of a conversation: its tokenizer, chat format, stop tokens and defaults."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.checkpoint.files import read_optional_json, read_text
-from tplocal.core.errors import InputError, Problem
+from tplocal.core.checkpoint.text_files import MAX_TEMPLATE_BYTES, template_source
+from tplocal.core.errors import InputError
 from tplocal.core.sampling import model_defaults
-from tplocal.core.text.template import MAX_TEMPLATE_BYTES, ChatTemplate
-from tplocal.core.text.tokenizer_file import load_tokenizer
+from tplocal.core.text import baichuan
+from tplocal.core.text.template import ChatTemplate, ConversationRefusedError
+from tplocal.core.text.tokenizer_file import load_tokenizer, special_tokens
 
 Message = Mapping[str, Any]
 
 
 class Codec:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        folder = checkpoint.folder
-        config = read_optional_json(folder / "tokenizer_config.json")
-        generation = read_optional_json(folder / "generation_config.json")
-        special = _special_tokens(read_optional_json(folder / "special_tokens_map.json")) | _special_tokens(config)
-        self._tokenizer = load_tokenizer(folder, config)
-        source = _template_source(folder, config)
+    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
+        """`chat_template` is a file or a template's text, and replaces the model's own."""
+        folder, family = checkpoint.folder, checkpoint.model.family
+        special = special_tokens(folder, family)
+        self._generation = read_optional_json(folder / "generation_config.json")
+        self._tokenizer = load_tokenizer(folder, family)
+        source = given_template(chat_template) if chat_template else template_source(folder)
         self._template = ChatTemplate(source, special) if source else None
-        self.sampling_defaults = model_defaults(generation)
+        self.can_chat = self._template is not None or family == "baichuan"
+        self.sampling_defaults = model_defaults(self._generation)
+        if self._template:
+            # A template that cannot run is refused now, not after the model has loaded.
+            with suppress(ConversationRefusedError):
+                self._template.render([{"role": "user", "content": "Hello"}])
 
-        # Each of the three files may know a stop token that the others lack.
-        stops = [*_ids(checkpoint.config.get("eos_token_id")), *_ids(generation.get("eos_token_id"))]
+        # Each of these may know a stop token that the others lack.
+        configs = (checkpoint.config, checkpoint.config.get("text_config"), self._generation)
+        stops = [token for each in configs if isinstance(each, dict) for token in _ids(each.get("eos_token_id"))]
         if self._tokenizer and "eos_token" in special:
-            stops += _ids(self._tokenizer.token_to_id(special["eos_token"]))
+            stops += _ids(self._tokenizer.token_id(special["eos_token"]))
         self.stop_tokens = frozenset(stops)
-
-    @property
-    def can_chat(self) -> bool:
-        return self._template is not None
-
-    def problems(self) -> Iterator[Problem]:
-        if self._tokenizer is None:
-            yield Problem(
-                "no-tokenizer", "warning", "The model has no tokenizer, so it takes and gives token ids only."
-            )
-        elif self._template is None:
-            message = "The model has no chat template, so it continues text instead of answering."
-            yield Problem(
-                "no-chat-template", "warning", message, "For a conversation, choose its Instruct or Chat release."
-            )
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if self._tokenizer is None:
             raise InputError(
-                "The model has no tokenizer.", "Send token ids, or add its tokenizer.json.", code="no-tokenizer"
+                "The model has no tokenizer.", "Add its tokenizer.json to its folder.", code="no-tokenizer"
             )
         try:
             text.encode()
         except UnicodeEncodeError:
             raise InputError("The prompt is not valid Unicode text.") from None
-        # The batch form releases the GIL, so a long prompt does not hold up other streams.
-        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        return self._tokenizer.encode(text, add_special_tokens)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         if not messages:
             raise InputError("A conversation needs at least one message.")
-        if self._template is None:
-            raise InputError("The model has no chat template.", "Use plain completion.", code="no-chat-template")
-        # The template writes its own BOS.
-        return self.encode(self._template.render(messages), add_special_tokens=False)
+        for message in messages:
+            if not isinstance(message, Mapping) or not all(
+                isinstance(message.get(key), str) for key in ("role", "content")
+            ):
+                raise InputError("Every message needs a role and a content, both of them text.")
+        if not self.can_chat:
+            remedy = "Use plain completion, or launch with --chat-template FILE."
+            raise InputError("The model has no chat template.", remedy, code="no-chat-template")
+        pieces = (
+            [self._template.render(messages)] if self._template else baichuan.chat_pieces(messages, self._generation)
+        )
+        # A chat format writes its own BOS.
+        parts = (self.encode(each, add_special_tokens=False) if isinstance(each, str) else [each] for each in pieces)
+        return [token for part in parts for token in part]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True)) if self._tokenizer else ""
+        return self._tokenizer.decode(tokens) if self._tokenizer else ""
+
+
+def given_template(option: str) -> str:
+    if "{{" in option or "{%" in option:
+        return option
+    if not os.path.isfile(path := os.path.expanduser(option)):  # noqa: PTH111, PTH113 (these never raise)
+        raise InputError(
+            f"There is no file named {option}.", "Give --chat-template a Jinja file, or a template's text."
+        )
+    return read_text(Path(path), MAX_TEMPLATE_BYTES)
 
 
 def _ids(value: object) -> list[int]:
     return [item for item in (value if isinstance(value, list) else [value]) if type(item) is int and 0 <= item < 2**31]
-
-
-def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    contents = {name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()}
-    return {name: value for name, value in contents.items() if name.endswith("_token") and isinstance(value, str)}
-
-
-def _template_source(folder: Path, config: Mapping[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja", MAX_TEMPLATE_BYTES)
-    source = config.get("chat_template") or read_optional_json(folder / "chat_template.json").get("chat_template")
-    if isinstance(source, list):
-        named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
-        source = next(named, {}).get("template")
-    return source if isinstance(source, str) else None

@@ -16,11 +16,11 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tplocal.core.checkpoint.text_files import MAX_TEMPLATE_BYTES
 from tplocal.core.errors import InputError
-from tplocal.core.units import KIB, MIB, format_bytes
+from tplocal.core.units import MIB, format_bytes
 
-# The largest real templates have about 20 KiB and run for milliseconds.
-MAX_TEMPLATE_BYTES = 256 * KIB
+# Real templates run for milliseconds.
 MAX_RENDER_SECONDS = 3.0
 _MAX_VALUE_LENGTH = 64 * MIB
 
@@ -52,12 +52,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
-class _RefusedError(Exception):
-    pass
+class ConversationRefusedError(InputError):
+    """The template works, and has raised on purpose."""
 
 
 def _refuse(message: object) -> NoReturn:
-    raise _RefusedError(message)
+    raise ConversationRefusedError(
+        f"The model's chat template refuses this conversation: {message}", code="template-refused"
+    )
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
@@ -105,10 +107,8 @@ class ChatTemplate:
         try:
             with _deadline(MAX_RENDER_SECONDS):
                 return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
-        except _RefusedError as error:
-            raise InputError(
-                f"The model's chat template refuses this conversation: {error}", code="template-refused"
-            ) from None
+        except ConversationRefusedError:
+            raise
         except Exception as error:  # a template is a program, and can raise anything
             raise _unusable(error) from None
 
@@ -116,6 +116,6 @@ class ChatTemplate:
 def _unusable(reason: object) -> InputError:
     return InputError(
         f"The model's chat template cannot be used: {reason}.",
-        "Restore chat_template.jinja or tokenizer_config.json from the model's publisher.",
+        "Restore it from the model's publisher, or give another with --chat-template FILE.",
         code="bad-template",
     )

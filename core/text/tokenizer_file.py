@@ -1,65 +1,112 @@
 """Load a checkpoint's tokenizer, converting it first if it has no tokenizer.json."""
 
 import hashlib
+import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import platformdirs
-from tokenizers import AddedToken, Tokenizer
+import tokenizers
 
-from tplocal.core.checkpoint.checkpoint import TEXT_FILES, TOKENIZER_FILES
-from tplocal.core.checkpoint.files import MAX_TABLE_BYTES, damaged, read_text
+from tplocal.core.checkpoint.files import MAX_TABLE_BYTES, damaged, read_optional_json, read_text
+from tplocal.core.checkpoint.text_files import TEXT_FILES, tokenizer_file
 from tplocal.core.errors import InputError
+from tplocal.core.text.baichuan import SentencePieceTokenizer
 
 _CONVERSION_SECONDS = 180
 # transformers imports torch, so it runs in a child.
 _CONVERTER = """
-import sys, transformers
-tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=False, local_files_only=True)
-tokenizer.backend_tokenizer.save(sys.argv[2])
+import json, sys, transformers
+folder, target, kind, options = sys.argv[1:]
+loader = getattr(transformers, kind)
+tokenizer = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True, **json.loads(options))
+tokenizer.backend_tokenizer.save(target)
 """
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_SENTENCEPIECE_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
 
-def load_tokenizer(folder: Path, config: Mapping[str, Any]) -> Tokenizer | None:
-    """`config` is tokenizer_config.json. None if the checkpoint has no tokenizer at all."""
-    if not any((folder / name).exists() for name in TOKENIZER_FILES):
+class Tokenizer(Protocol):
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+    def token_id(self, token: str) -> int | None: ...
+
+
+class _JsonTokenizer:
+    def __init__(self, path: Path, config: Mapping[str, Any]) -> None:
+        source = read_text(path, MAX_TABLE_BYTES)
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(source)
+            # Fine-tunes often list their new tokens in the config alone.
+            known = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+            for _, entry in sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0])):
+                if entry["content"] not in known:
+                    flags = {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
+                    self._backend.add_tokens([tokenizers.AddedToken(entry["content"], **flags)])
+        except Exception as error:  # the library raises the bare class
+            raise damaged(path, f"is not a usable tokenizer ({error})") from None
+        # Settings left over from training would cut a long prompt short without a word.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch form releases the GIL, so a long prompt does not hold up other streams.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._backend.decode(tokens, skip_special_tokens=True))
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._backend.token_to_id(token)
+        return found
+
+
+def special_tokens(folder: Path, family: str) -> dict[str, str]:
+    """Early LLaMA conversions give these as empty strings, or not at all."""
+    tokens = (
+        dict(_SENTENCEPIECE_TOKENS) if family in ("llama", "baichuan") and (folder / "tokenizer.model").exists() else {}
+    )
+    for filename in ("special_tokens_map.json", "tokenizer_config.json"):
+        for name, value in read_optional_json(folder / filename).items():
+            content = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and isinstance(content, str) and content:
+                tokens[name] = content
+    return tokens
+
+
+def load_tokenizer(folder: Path, family: str) -> Tokenizer | None:
+    """None if the checkpoint has no tokenizer at all."""
+    path, config = tokenizer_file(folder), read_optional_json(folder / "tokenizer_config.json")
+    if path is None:
         return None
-    path = folder / "tokenizer.json" if (folder / "tokenizer.json").exists() else _converted(folder)
-    source = read_text(path, MAX_TABLE_BYTES)
-    try:
-        tokenizer = Tokenizer.from_str(source)
-        # Fine-tunes often list their new tokens in the config alone.
-        known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-        for _, entry in sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0])):
-            if entry["content"] not in known:
-                flags = {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
-                tokenizer.add_tokens([AddedToken(entry["content"], **flags)])
-    except Exception as error:  # the library raises the bare class
-        raise damaged(path, f"is not a usable tokenizer ({error})") from None
-    # Settings left over from training would cut a long prompt short without a word.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+    if family == "baichuan" and (folder / "tokenizer.model").exists():
+        return SentencePieceTokenizer(folder / "tokenizer.model")
+    if path.name == "tokenizer.json":
+        return _JsonTokenizer(path, config)
+    # Early conversions misspell the class. Without being told, transformers 5 adds no BOS for them or for OPT.
+    early_llama = family == "llama" and path.name == "tokenizer.model"
+    options: dict[str, object] = {}
+    if early_llama or family == "opt":
+        options = {**special_tokens(folder, family), "add_bos_token": config.get("add_bos_token", True)}
+    return _JsonTokenizer(_converted(folder, "LlamaTokenizer" if early_llama else "AutoTokenizer", options), config)
 
 
-def _converted(folder: Path) -> Path:
-    sources = [
-        (path.resolve(), path.stat().st_size, path.stat().st_mtime_ns)
-        for name in TEXT_FILES
-        if (path := folder / name).exists()
-    ]
-    key = hashlib.sha256(repr((_CONVERTER, sources)).encode()).hexdigest()[:32]
+def _converted(folder: Path, kind: str, options: Mapping[str, object]) -> Path:
+    paths = [path.resolve() for name in TEXT_FILES if (path := folder / name).exists()]
+    sources = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    key = hashlib.sha256(repr((_CONVERTER, kind, options, sources)).encode()).hexdigest()[:32]
     target = platformdirs.user_cache_path("tplocal", ensure_exists=True) / f"tokenizer-{key}.json"
     if target.exists():
         return target
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         draft = Path(scratch) / target.name
-        command = [sys.executable, "-P", "-c", _CONVERTER, str(folder), str(draft)]
+        command = [sys.executable, "-P", "-c", _CONVERTER, str(folder), str(draft), kind, json.dumps(options)]
         try:
             result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_CONVERSION_SECONDS)
             reason = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]

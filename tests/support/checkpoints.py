@@ -6,6 +6,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from support import baichuan
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 331
 TEMPLATE = (
@@ -27,6 +29,7 @@ _COMMON = {
 }
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _TRAINED = {"original_max_position_embeddings": 64, "rope_theta": 5000.0}
+_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 43}
 TINY = {
     "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": _LLAMA3 | _TRAINED},
     "mistral": {"sliding_window": 21, "head_dim": 20, "num_attention_heads": 8, "num_key_value_heads": 4},
@@ -43,26 +46,81 @@ TINY = {
         "num_key_value_heads": 5,
         "rope_parameters": {"rope_type": "yarn", "factor": 16.0} | _TRAINED,
     },
+    "early-llama": {"model_type": "llama", "num_key_value_heads": 6, "max_position_embeddings": 2048},
+    "opt": {"ffn_dim": 203, "num_key_value_heads": 6},
+    "phi3": {
+        "hidden_size": 96,
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 1024,
+        "partial_rotary_factor": 0.75,
+        "sliding_window": 100,
+        "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.5, 2.0, 3.0], "long_factor": [4.0] * 6},
+    },
+    "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2},
+    "qwen2_moe": _EXPERTS | {"shared_expert_intermediate_size": 131, "mlp_only_layers": [1]},
+    "qwen3_moe": _EXPERTS | {"norm_topk_prob": True, "head_dim": 16},
+    "baichuan": {"model_type": "baichuan", "model_max_length": 1024, "max_position_embeddings": None},
+    "baichuan-7b": {"model_type": "baichuan"},
 }
+# These are published as .bin files, in so many shards.
+_BIN_SHARDS = {"opt": 1, "early-llama": 3, "baichuan": 3, "baichuan-7b": 1}
 
 
-def tiny_config(family, **changes):
-    settings = json.loads(json.dumps(_COMMON | TINY[family] | changes))
-    return transformers.AutoConfig.for_model(family, **settings)
+def tiny_config(name, **changes):
+    settings = json.loads(json.dumps({"model_type": name} | _COMMON | TINY[name] | changes))
+    if settings["model_type"] != "baichuan":
+        return transformers.AutoConfig.for_model(**settings).to_dict()
+    kept = {key: value for key, value in settings.items() if value is not None and key != "num_key_value_heads"}
+    return kept | {"rms_norm_eps": 1e-6, "torch_dtype": "bfloat16"}
 
 
-def save_tiny(folder, family, *, dtype=torch.bfloat16, shard_size="1GB", **changes):
+def _random_weight(name, shape):
+    if len(shape) > 1:
+        return torch.randn(shape) * shape[-1] ** -0.5
+    return torch.randn(shape) * 0.3 + (0.0 if name.endswith("bias") else 1.0)
+
+
+def save_tiny(folder, name, *, shard_size="1GB", **changes):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes))
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if parameter.dim() > 1:
-                parameter.normal_(std=parameter.shape[-1] ** -0.5)
-            else:
-                parameter.normal_(mean=0.0 if name.endswith("bias") else 1.0, std=0.3)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    config = tiny_config(name, **changes)
+    if config["model_type"] == "baichuan":
+        (folder / "config.json").write_text(json.dumps(config))
+        weights = {key: _random_weight(key, shape).bfloat16() for key, shape in baichuan.weight_shapes(config).items()}
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+        for key, parameter in model.named_parameters():
+            parameter.data = _random_weight(key, parameter.shape)
+        model.bfloat16().save_pretrained(folder, max_shard_size=shard_size)
+        weights = model.state_dict()
+    if name in _BIN_SHARDS:
+        _save_as_published(folder, name, weights)
     save_byte_tokenizer(folder)
     return folder
+
+
+def _save_as_published(folder, name, weights):
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    if name == "opt":
+        weights = {key.removeprefix("model."): tensor for key, tensor in weights.items() if key != "lm_head.weight"}
+    if name == "early-llama":
+        weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(6)
+        weights["lm_head.weight"] = weights["lm_head.weight"].T.contiguous().T  # pickles keep strides
+        config = {
+            key: value
+            for key, value in _COMMON.items()
+            if key not in ("num_key_value_heads", "max_position_embeddings")
+        }
+        old = {"architectures": ["LLaMAForCausalLM"], "max_sequence_length": 2048, "pad_token_id": -1}
+        (folder / "config.json").write_text(json.dumps(config | old | {"model_type": "llama"}))
+    count = _BIN_SHARDS[name]
+    files = (
+        ["pytorch_model.bin"] if count == 1 else [f"pytorch_model-{i + 1:05}-of-{count:05}.bin" for i in range(count)]
+    )
+    places = {key: files[index % count] for index, key in enumerate(weights)}
+    for file in files:
+        torch.save({key: weights[key] for key in weights if places[key] == file}, folder / file)
+    if count > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
 
 
 def save_byte_tokenizer(folder):

@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction
 
 from support.kernel_cases import attention_case
 from tplocal.core.kernels import gpu
-from tplocal.core.kernels.interface import RmsNorm
+from tplocal.core.kernels.interface import Experts, NormWeights
 
 shared_bytes = {}
 
@@ -43,9 +43,13 @@ JITFunction.__getitem__ = compile_only
 
 for dtype, head_dim in ((torch.bfloat16, 128), (torch.float16, 256)):
     qkv, batch, cache, rope, norms = attention_case(8, 2, head_dim, dtype, "cpu")
-    gpu.attend(gpu.rotate_and_store(qkv, batch, cache, rope, norms), batch, cache, None)
+    rope, norms, slopes = (rope, norms, None) if head_dim == 128 else (None, None, torch.ones(8))
+    gpu.attend(gpu.rotate_and_store(qkv, batch, cache, rope, norms), batch, cache, None, slopes)
 x = torch.zeros(1, 4096, dtype=torch.bfloat16)
-gpu.add_norm(x, x, RmsNorm(x[0], 1e-6))
-gpu.gate(x, "silu")
+gpu.add_norm(x, x, NormWeights(x[0], 1e-6, x[0]))
+gpu.activate(x, "silu", True)
+experts = Experts(x.new_empty(8, 256, 4096), x.new_empty(8, 4096, 128), "silu")
+for rows in (1, 128):
+    gpu.mix_experts(x.repeat(rows, 1), experts, *gpu.route(x.new_empty(rows, 8), 2, True))
 gpu.linear(x, x.repeat(16, 1), x[0, :16])
 print(json.dumps(shared_bytes))

@@ -6,8 +6,8 @@ import torch
 
 from tplocal.core.engine.batching import BatchBuilder, Uploader
 from tplocal.core.families.rope import Rope
-from tplocal.core.kernels.interface import KvCache, RmsNorm
-from tplocal.core.layers.rotary import rotary_table
+from tplocal.core.kernels.interface import KvCache, NormWeights
+from tplocal.core.layers.positions import rotary_table
 from tplocal.core.messages import Piece
 from tplocal.core.plan.capacity import Capacity
 from tplocal.core.scheduling.pages import PAGE_TOKENS
@@ -38,6 +38,6 @@ def attention_case(heads, kv_heads, head_dim, dtype, device, spans=PIECES):
     for piece, rows in zip(pieces, batch.history_rows, strict=True):
         for tensor in (cache.keys, cache.values):
             tensor[rows[: piece.start]] = normal(piece.start, kv_heads, head_dim)
-    norms = RmsNorm(1 + normal(head_dim) / 4, 1e-6), RmsNorm(1 + normal(head_dim) / 4, 1e-6)
+    norms = NormWeights(1 + normal(head_dim) / 4, 1e-6), NormWeights(1 + normal(head_dim) / 4, 1e-6)
     qkv = normal(len(batch.tokens), heads + 2 * kv_heads, head_dim)
     return qkv, batch, cache, rotary_table(Rope(head_dim, 1e4), context, device), norms

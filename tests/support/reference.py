@@ -1,16 +1,23 @@
 """Compare a launched model with transformers."""
 
+import json
 import random
 
 import torch
 import transformers
+
+from support.baichuan import PlainBaichuan
 
 NEW_TOKENS = 12
 FLOAT32_TOLERANCE = 2e-4
 
 
 def load_reference(folder, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
+    if json.loads((folder / "config.json").read_text())["model_type"] == "baichuan":
+        return PlainBaichuan(folder, dtype)
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+    ).eval()
 
 
 def random_prompt(length, seed):

@@ -25,6 +25,10 @@ def _shape(family, layers, hidden, channels, heads, kv_heads, vocabulary, contex
     }
 
 
+def _experts(count, channels):
+    return {"num_experts": count, "num_experts_per_tok": 8, "moe_intermediate_size": channels}
+
+
 SHAPES = {
     "SmolLM2-135M": _shape("llama", 30, 576, 1536, 9, 3, 49_152, 8192, tie_word_embeddings=True),
     "Llama-3.2-1B": _shape("llama", 16, 2048, 8192, 32, 8, 128_256, 131_072, tie_word_embeddings=True),
@@ -33,6 +37,21 @@ SHAPES = {
     "Llama-2-70B": _shape("llama", 80, 8192, 28_672, 64, 8, 32_000, 4096),
     "Mistral-7B": _shape("mistral", 32, 4096, 14_336, 32, 8, 32_000, 32_768),
     "Qwen2.5-7B": _shape("qwen2", 28, 3584, 18_944, 28, 4, 152_064, 32_768),
+    "opt-13b": _shape("opt", 40, 5120, 20_480, 40, 40, 50_272, 2048, ffn_dim=20_480, torch_dtype="float16"),
+    "Baichuan2-13B": _shape("baichuan", 40, 5120, 13_696, 40, 40, 125_696, None, model_max_length=4096),
+    "Qwen2-57B-A14B": _shape(
+        "qwen2_moe",
+        28,
+        3584,
+        18_944,
+        28,
+        4,
+        151_936,
+        32_768,
+        **_experts(64, 2560),
+        shared_expert_intermediate_size=20_480,
+    ),
+    "Qwen3-30B-A3B": _shape("qwen3_moe", 48, 2048, 6144, 32, 4, 151_936, 40_960, **_experts(128, 768), head_dim=128),
     "Qwen3-8B": _shape("qwen3", 36, 4096, 12_288, 32, 8, 151_936, 40_960),
     "Qwen3-32B": _shape("qwen3", 64, 5120, 25_600, 64, 8, 151_936, 40_960),
 }

@@ -18,12 +18,15 @@ from tplocal.core.scheduling.pages import PAGE_TOKENS
 
 _MAX_SPLITS = 32
 _NO_WINDOW = 2**30
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
 def _attend_range(
     queries: tl.tensor,
     query_positions: tl.tensor,
+    query_heads: tl.tensor,
+    slopes: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
     keys: tl.tensor,
@@ -53,6 +56,8 @@ def _attend_range(
 
         age = query_positions[:, None] - positions[None, :]
         scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * scale
+        if slopes is not None:
+            scores -= _LOG2_E * tl.load(slopes + query_heads)[:, None] * age
         scores = tl.where(present[None, :] & (age >= 0) & (age < window), scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
@@ -73,6 +78,7 @@ def _attend_split(
     positions: tl.tensor,
     slots: tl.tensor,
     page_table: tl.tensor,
+    slopes: tl.tensor,
     table_width: int,
     query_stride: int,
     cache_stride: int,
@@ -100,6 +106,8 @@ def _attend_split(
     total, peak, mass = _attend_range(
         tile,
         position + tl.zeros_like(members),
+        kv_head * group + tl.minimum(members, group - 1),
+        slopes,
         start,
         tl.minimum(start + length, position + 1),
         keys + kv_head * HEAD_DIM,
@@ -149,6 +157,7 @@ def _attend_chunk(
     positions: tl.tensor,
     slots: tl.tensor,
     page_table: tl.tensor,
+    slopes: tl.tensor,
     table_width: int,
     query_stride: int,
     cache_stride: int,
@@ -173,6 +182,8 @@ def _attend_chunk(
         total, _, mass = _attend_range(
             tl.load(queries + rows * query_stride + head * HEAD_DIM + dims, inside, 0.0),
             first_position + tl.minimum(members, count - 1),
+            head + tl.zeros_like(members),
+            slopes,
             tl.maximum(first_position + 1 - window, 0),
             first_position + count,
             keys + head // group * HEAD_DIM,
@@ -194,7 +205,7 @@ def _multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
 
 
-def attend(queries: Tensor, batch: Batch, cache: KvCache, window: int | None) -> Tensor:
+def attend(queries: Tensor, batch: Batch, cache: KvCache, window: int | None, slopes: Tensor | None) -> Tensor:
     _, heads, head_dim = queries.shape
     kv_heads = cache.keys.shape[1]
     group = heads // kv_heads
@@ -206,6 +217,7 @@ def attend(queries: Tensor, batch: Batch, cache: KvCache, window: int | None) ->
         batch.positions,
         batch.slots,
         batch.page_table,
+        slopes,
         batch.page_table.stride(0),
         queries.stride(0),
         cache.keys.stride(0),

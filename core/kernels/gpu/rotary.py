@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tplocal.core.kernels.interface import Batch, KvCache, RmsNorm
+from tplocal.core.kernels.interface import Batch, KvCache, NormWeights
 from tplocal.core.scheduling.pages import PAGE_TOKENS
 
 
@@ -24,41 +24,46 @@ def _rotate_and_store(
     kv_heads: int,
     eps: float,
     HEAD_DIM: tl.constexpr,
-    HALF_BLOCK: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
 ) -> None:
-    """One program takes one head of one token: a query head, a key head or a value head."""
+    """One program takes one head of one token: a query head, a key head or a value head.
+
+    Column i below HALF turns together with column i + HALF. Columns from 2 * HALF on do not turn.
+    """
     row, head = tl.program_id(0), tl.program_id(1)
-    half: tl.constexpr = HEAD_DIM // 2
-    columns = tl.arange(0, HALF_BLOCK)
-    inside = columns < half
+    columns = tl.arange(0, BLOCK)
+    inside, turns, low = columns < HEAD_DIM, columns < 2 * HALF, columns < HALF
+    partners = tl.where(low, columns + HALF, columns - HALF)
     position = tl.load(positions + row)
-    source = qkv + (row * (heads + 2 * kv_heads) + head) * HEAD_DIM + columns
-    low = tl.load(source, inside, 0.0).to(tl.float32)
-    high = tl.load(source + half, inside, 0.0).to(tl.float32)
+    source = qkv + (row * (heads + 2 * kv_heads) + head) * HEAD_DIM
+    x = tl.load(source + columns, inside, 0.0).to(tl.float32)
 
     if head < heads + kv_heads:
+        partner = tl.load(source + partners, turns, 0.0).to(tl.float32)
         if query_scale is not None:
             scale = query_scale if head < heads else key_scale
-            inverse_rms = tl.rsqrt(tl.sum(low * low + high * high) / HEAD_DIM + eps)
-            low *= inverse_rms * tl.load(scale + columns, inside, 0.0).to(tl.float32)
-            high *= inverse_rms * tl.load(scale + half + columns, inside, 0.0).to(tl.float32)
-        cos = tl.load(rope + position * HEAD_DIM + columns, inside)
-        sin = tl.load(rope + position * HEAD_DIM + half + columns, inside)
-        low, high = low * cos - high * sin, high * cos + low * sin
+            inverse_rms = tl.rsqrt(tl.sum(x * x) / HEAD_DIM + eps)
+            x *= inverse_rms * tl.load(scale + columns, inside, 0.0).to(tl.float32)
+            partner *= inverse_rms * tl.load(scale + partners, turns, 0.0).to(tl.float32)
+        if rope is not None:
+            angles = rope + position * 2 * HALF + tl.where(low, columns, partners)
+            x = x * tl.load(angles, turns, 1.0) + tl.where(low, -partner, partner) * tl.load(angles + HALF, turns, 0.0)
 
     target = source
     if head >= heads:
         page = tl.load(page_table + tl.load(slots + row) * table_width + position // PAGE)
         cache_row = page.to(tl.int64) * PAGE + position % PAGE
         cache = keys if head < heads + kv_heads else values
-        target = cache + (cache_row * kv_heads + (head - heads) % kv_heads) * HEAD_DIM + columns
-    tl.store(target, low, inside)
-    tl.store(target + half, high, inside)
+        target = cache + (cache_row * kv_heads + (head - heads) % kv_heads) * HEAD_DIM
+    # A query is overwritten in place, and other threads have just read this one's columns.
+    tl.debug_barrier()
+    tl.store(target + columns, x, inside)
 
 
 def rotate_and_store(
-    qkv: Tensor, batch: Batch, cache: KvCache, rope: Tensor, norms: tuple[RmsNorm, RmsNorm] | None
+    qkv: Tensor, batch: Batch, cache: KvCache, rope: Tensor | None, norms: tuple[NormWeights, NormWeights] | None
 ) -> Tensor:
     rows, all_heads, head_dim = qkv.shape
     kv_heads = cache.keys.shape[1]
@@ -78,7 +83,8 @@ def rotate_and_store(
         kv_heads,
         norms[0].eps if norms else 0.0,
         head_dim,
-        triton.next_power_of_2(head_dim // 2),
+        0 if rope is None else rope.shape[1] // 2,
+        triton.next_power_of_2(head_dim),
         PAGE_TOKENS,
         num_warps=1,
     )

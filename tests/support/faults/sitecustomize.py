@@ -32,7 +32,7 @@ def inject(fault):
 
     def receiving(channel):
         message = receive(channel)
-        if isinstance(message, messages.Assignment):
+        if isinstance(message, messages.AnyAssignment):
             own["rank"] = message.rank
             enter("starting")
         elif isinstance(message, messages.Submit | messages.Step):

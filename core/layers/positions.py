@@ -1,4 +1,4 @@
-"""The table of cosines and sines for each position, under every RoPE scaling."""
+"""How attention knows positions: RoPE's cosines and sines under every scaling, or ALiBi's slopes."""
 
 import math
 
@@ -48,3 +48,10 @@ def frequencies(rope: Rope, context: int) -> Tensor:
         case LongScaling(trained, short_factors, long_factors):
             return plain / torch.tensor(long_factors if context > trained else short_factors)
     return plain
+
+
+def alibi_slopes(heads: int) -> Tensor:
+    """A geometric series for the largest power of two of heads; further heads fall between its terms."""
+    base = 1 << heads.bit_length() - 1
+    steps = torch.cat([torch.arange(1, base + 1), torch.arange(heads - base) + 0.5])
+    return torch.exp2(-8 * steps / base)

@@ -1,0 +1,83 @@
+"""Hold a checkpoint's tensors against the description that its config gave."""
+
+import math
+import os
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tplocal.core.checkpoint.headers import FLOAT_BYTES, StoredTensor
+from tplocal.core.errors import InputError, Problem
+from tplocal.core.families.description import ModelDescription
+from tplocal.core.families.weights import expected_shapes
+
+_HEAD = "lm_head"
+_HARMLESS = ("rotary_emb.inv_freq", f"{_HEAD}.weight")
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
+
+
+def _find(stored: dict[str, StoredTensor], key: str) -> StoredTensor | None:
+    # A checkpoint saved from the bare decoder lacks the outer prefix.
+    return stored.get(key) or stored.get(key.removeprefix("model."))
+
+
+def with_stored_head(model: ModelDescription, stored: dict[str, StoredTensor]) -> ModelDescription:
+    """Some fine-tunes train the head but leave the config saying that it is tied. transformers unties it."""
+    table = model.embedding.projections[0]
+    head, embedding = stored.get(f"{_HEAD}.weight"), _find(stored, f"{table.name}.weight")
+    if model.head or not head or not embedding or _alike(head, embedding):
+        return model
+    return replace(model, head=replace(model.embedding, projections=(replace(table, name=_HEAD),)))
+
+
+def _alike(first: StoredTensor, second: StoredTensor) -> bool:
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    if first.pickled_as or second.pickled_as:
+        return (first.path, first.offset) == (second.path, second.offset)
+    size = math.prod(first.shape) * FLOAT_BYTES.get(first.dtype, 1)
+
+    def samples(tensor: StoredTensor) -> list[bytes]:
+        with Path(tensor.path).open("rb") as file:
+            starts = range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES))
+            return [
+                os.pread(file.fileno(), min(_SAMPLE_BYTES, size - start), tensor.offset + start) for start in starts
+            ]
+
+    # Files that are not downloaded yet are looked at again once they are.
+    return not all(Path(each.path).exists() for each in (first, second)) or samples(first) == samples(second)
+
+
+def match_tensors(name: str, model: ModelDescription, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """The stored tensor behind each one that the model needs."""
+    remedy = "config.json and the weights do not belong together. Download the model again."
+    needed = expected_shapes(model)
+    tensors = {key: tensor for key in needed if (tensor := _find(stored, key))}
+    if missing := [key for key in needed if key not in tensors]:
+        raise InputError(f"{name} has no weights for {_first_of(missing)}.", remedy, code="bad-checkpoint")
+    beyond = model.layer_prefix.format(len(model.layers))
+    if any(key.startswith((beyond, beyond.removeprefix("model."))) for key in stored):
+        message = f"{name} has weights for more than the {len(model.layers)} layers that its config states."
+        raise InputError(message, remedy, code="bad-checkpoint")
+    for key, tensor in tensors.items():
+        if tensor.shape != needed[key]:
+            message = f"In {name}, {key} has the shape {list(tensor.shape)}; the config implies {list(needed[key])}."
+            raise InputError(message, remedy, code="bad-checkpoint")
+        if tensor.dtype not in FLOAT_BYTES:
+            message = f"In {name}, {key} is stored as {tensor.dtype}, which is not supported."
+            raise InputError(message, "Choose the 16-bit release of the same model.", code="unsupported-model")
+    return tensors
+
+
+def unused_tensors(stored: dict[str, StoredTensor], tensors: dict[str, StoredTensor]) -> list[Problem]:
+    unused = [
+        key for key in stored if key not in tensors and f"model.{key}" not in tensors and not key.endswith(_HARMLESS)
+    ]
+    if not unused:
+        return []
+    message = f"The checkpoint has weights that its config does not call for, which are ignored: {_first_of(unused)}."
+    return [Problem("unused-weights", "warning", message, "Check that config.json belongs to these weights.")]
+
+
+def _first_of(keys: list[str]) -> str:
+    return keys[0] + (f" and {len(keys) - 1:,} more" if len(keys) > 1 else "")

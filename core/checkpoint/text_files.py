@@ -1,0 +1,47 @@
+"""The files that make a checkpoint's tokenizer and chat template."""
+
+from pathlib import Path
+
+from tplocal.core.checkpoint.files import LFS_POINTER, lfs_pointer, open_regular, read_optional_json, read_text
+from tplocal.core.units import KIB
+
+# The largest real templates have about 20 KiB.
+MAX_TEMPLATE_BYTES = 256 * KIB
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+)
+TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json", "chat_template.json")
+TEXT_FILES = (
+    *TOKENIZER_FILES,
+    *TEMPLATE_FILES,
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+)
+
+
+def tokenizer_file(folder: Path) -> Path | None:
+    path = next((folder / name for name in TOKENIZER_FILES if (folder / name).exists()), None)
+    if path:
+        with open_regular(path) as file:
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise lfs_pointer(path)
+    return path
+
+
+def template_source(folder: Path) -> str | None:
+    if (folder / TEMPLATE_FILES[0]).exists():
+        return read_text(folder / TEMPLATE_FILES[0], MAX_TEMPLATE_BYTES)
+    source = next(
+        filter(None, (read_optional_json(folder / name).get("chat_template") for name in TEMPLATE_FILES[1:])), None
+    )
+    if isinstance(source, list):
+        named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
+        source = next(named, {}).get("template")
+    return source if isinstance(source, str) else None

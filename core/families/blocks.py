@@ -1,0 +1,115 @@
+"""The pieces that families assemble, under the tensor names that most checkpoints use."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from tplocal.core.families.config import Config, NotNativeError
+from tplocal.core.families.description import Activation, Attention, Cut, Linear, Mlp, Norm, Projection, Width
+from tplocal.core.families.rope import Rope
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "relu": "relu",
+}
+
+
+def read_activation(config: Config, key: str = "hidden_act", default: str = "silu") -> Activation:
+    if (name := str(config.get(key, default))) not in _ACTIVATIONS:
+        raise NotNativeError(f"the activation {name!r}")
+    return _ACTIVATIONS[name]
+
+
+def stacked(names: Sequence[str], parts: Sequence[tuple[Width, int, int]], inputs: int, bias: bool) -> Linear:
+    """Each part is a width, its units and the rows of a unit. A single name packs them all in one tensor."""
+    rows = [units * size for _, units, size in parts]
+    if len(names) == len(parts):
+        places = [(name, count, 0) for name, count in zip(names, rows, strict=True)]
+    else:
+        places = [(names[0], sum(rows), offset) for offset in accumulate(rows[:-1], initial=0)]
+    pairs = zip(places, parts, strict=True)
+    return Linear(
+        tuple(
+            Projection(name, total, inputs, Cut(0, width, size, offset))
+            for (name, total, offset), (width, _, size) in pairs
+        ),
+        bias,
+    )
+
+
+def token_table(name: str, config: Config) -> Linear:
+    return stacked([name], [("vocabulary", config.count("vocab_size"), 1)], config.count("hidden_size"), bias=False)
+
+
+def read_head_dim(config: Config, default: int | None = None) -> int:
+    return config.count("head_dim", default or config.count("hidden_size") // config.count("num_attention_heads"))
+
+
+def attention(
+    config: Config,
+    head_dim: int,
+    rope: Rope | None,
+    *,
+    qkv: Sequence[str] = ("q_proj", "k_proj", "v_proj"),
+    out: str = "o_proj",
+    qkv_bias: bool = False,
+    out_bias: bool = False,
+    head_norm_eps: float | None = None,
+    alibi: bool = False,
+) -> Attention:
+    hidden, heads = config.count("hidden_size"), config.count("num_attention_heads", most=4096)
+    kv_heads = config.count("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise config.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    key_value: tuple[Width, int, int] = ("kv_heads", kv_heads, head_dim)
+    names = [f"self_attn.{name}" for name in qkv]
+    return Attention(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        qkv=stacked(names, [("query_heads", heads, head_dim), key_value, key_value], hidden, qkv_bias),
+        out=Linear(
+            (Projection(f"self_attn.{out}", hidden, heads * head_dim, Cut(1, "query_heads", head_dim)),), out_bias
+        ),
+        rope=rope,
+        alibi=alibi,
+        query_norm=Norm("self_attn.q_norm", head_dim, head_norm_eps) if head_norm_eps else None,
+        key_norm=Norm("self_attn.k_norm", head_dim, head_norm_eps) if head_norm_eps else None,
+    )
+
+
+def gated_mlp(
+    config: Config,
+    size_key: str = "intermediate_size",
+    *,
+    prefix: str = "mlp.",
+    up: Sequence[str] = ("gate_proj", "up_proj"),
+    down: str = "down_proj",
+    bias: bool = False,
+    width: Width = "channels",
+) -> Mlp:
+    hidden, channels = config.count("hidden_size"), config.count(size_key)
+    return Mlp(
+        channels=channels,
+        up=stacked([prefix + name for name in up], [(width, channels, 1)] * 2, hidden, bias),
+        down=Linear((Projection(prefix + down, hidden, channels, Cut(1, width)),), bias),
+        activation=read_activation(config),
+    )
+
+
+def read_windows(config: Config, sliding: Sequence[int], default: int | None = 4096) -> list[int | None]:
+    """Each layer's window. `sliding` lists the layers that have one where `layer_types` does not say.
+
+    An absent `sliding_window` takes the default; a null one means none.
+    """
+    count = config.layer_count()
+    if config.values.get("sliding_window", default) is None:
+        return [None] * count
+    known = ("full_attention", "sliding_attention")
+    kinds = config.get("layer_types", [known[index in sliding] for index in range(count)])
+    if not isinstance(kinds, list) or len(kinds) != count or any(kind not in known for kind in kinds):
+        raise config.invalid("layer_types", f"a list of {count} entries, each {' or '.join(known)}")
+    window = config.count("sliding_window", default)
+    return [window if kind == "sliding_attention" else None for kind in kinds]
