@@ -61,8 +61,8 @@ def describe_foreign(config: Config, reason: str) -> ForeignModel:
     kv_width = head_dim * first("num_key_value_heads", "num_kv_heads", default=1 if text.get("multi_query") else heads)
     channels = first("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", default=4 * hidden)
     vocabulary = first("vocab_size", default=262_208)
-    # Configs that speak of RMSNorm are recent enough to have a gated MLP.
-    matrices = 3 if text.get("rms_norm_eps") else 2
+    # Architectures old enough to have LayerNorm mostly have an MLP without a gate.
+    matrices = 2 if text.get("layer_norm_epsilon") or text.get("layer_norm_eps") else 3
     experts = first("num_local_experts", "num_experts", "n_routed_experts", default=0)
     expert = 3 * hidden * first("moe_intermediate_size", default=channels)
     layer = 2 * hidden * (heads * head_dim + kv_width) + (experts * expert or matrices * hidden * channels)
@@ -78,7 +78,8 @@ def describe_foreign(config: Config, reason: str) -> ForeignModel:
         cache_elements=2 * layers * kv_width,
         parameters=layers * layer + vocabulary * hidden * (1 if text.get("tie_word_embeddings", True) else 2),
         idle_parameters=layers * max(0, experts - first("num_experts_per_tok", default=experts)) * expert,
-        native_context=context or 2048,
+        # A nested config leaves out what equals its class's default, which in such recent models is long.
+        native_context=context or (8192 if config.get("text_config") else 2048),
         max_context=context or 131_072,
         dtype=text.dtype(),
     )

@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 from tplocal.core.families.description import ModelDescription
 from tplocal.core.families.foreign import ForeignModel
@@ -48,10 +49,10 @@ def _start_shards(plan: Plan, model: ModelDescription, started: list[RankProcess
 
 
 def _foreign_assignment(plan: Plan, model: ForeignModel) -> ForeignAssignment:
-    slack = placement_slack_bytes(model, DTYPE_BYTES[plan.dtype])
+    slack = partial(placement_slack_bytes, model, DTYPE_BYTES[plan.dtype])
     return ForeignAssignment(
         gpu_uuids=[gpu.uuid for gpu in plan.layout.gpus],
-        weight_limits=[rank.memory.weights + slack for rank in plan.layout.ranks],
+        weight_limits=[rank.memory.weights + slack(not place) for place, rank in enumerate(plan.layout.ranks)],
         threads=rank_threads(plan),
         folder=str(plan.checkpoint.folder),
         vocabulary=model.vocabulary,

@@ -49,6 +49,8 @@ def idle_gpus(
             return f"with it, TP {larger.tp} is {shortfall(larger)}"
         if larger.context < layout.context:
             return f"with it, TP {larger.tp} reaches only {larger.context:,} tokens"
+        if layout.layerwise:
+            return "cards take turns, so one more adds no speed"
         return (
             f"with it, TP {larger.tp} is predicted to be slower "
             f"({larger.tokens_per_second:.1f} against {layout.tokens_per_second:.1f} tok/s)"

@@ -20,13 +20,15 @@ TRANSFORMERS_HOST_BYTES = 600 * MIB
 
 
 class LayerwiseFootprint:
-    def __init__(self, model: ForeignModel, share: float, dtype_bytes: int, *, on_gpu: bool, machine: Machine) -> None:
+    def __init__(
+        self, model: ForeignModel, share: float, dtype_bytes: int, *, on_gpu: bool, first: bool, machine: Machine
+    ) -> None:
         self._model = model
         self._dtype_bytes = dtype_bytes
         self._overhead = base_overhead_bytes(machine, on_gpu) + _SLACK_BYTES
         self.weights = round(share * model.parameters * dtype_bytes)
         self.cache_per_token = max(1, round(share * model.cache_elements * dtype_bytes * _CACHE_GROWTH))
-        self._rounding = 0 if share == 1 else placement_slack_bytes(model, dtype_bytes)
+        self._rounding = 0 if share == 1 else placement_slack_bytes(model, dtype_bytes, first)
 
     def memory(self, capacity: Capacity) -> RankMemory:
         model, rows = self._model, min(capacity.context, FOREIGN_CHUNK_TOKENS)
@@ -43,9 +45,9 @@ class LayerwiseFootprint:
         )
 
 
-def placement_slack_bytes(model: ForeignModel, dtype_bytes: int) -> int:
+def placement_slack_bytes(model: ForeignModel, dtype_bytes: int, first: bool) -> int:
     """Cards hold whole modules, and transformers keeps room for one more on the first."""
-    return 2 * max(model.parameters // model.layers, model.vocabulary * model.hidden) * dtype_bytes
+    return (1 + first) * max(model.parameters // model.layers, model.vocabulary * model.hidden) * dtype_bytes
 
 
 def step_seconds(model: ForeignModel, shares: Sequence[float], rates: Sequence[float], dtype_bytes: int) -> float:

@@ -118,8 +118,8 @@ class _Trial:
         if isinstance(model, ForeignModel):
             self._fabric, self._shards = Fabric(1), []
             self._footprints = [
-                layerwise.LayerwiseFootprint(model, share, size, on_gpu=self._on_gpu, machine=machine)
-                for share in self._shares
+                layerwise.LayerwiseFootprint(model, share, size, on_gpu=self._on_gpu, first=not place, machine=machine)
+                for place, share in enumerate(self._shares)
             ]
         else:
             self._fabric, self._shards = fabric_of(machine, gpus), deal_shards(model, self._shares)
