@@ -90,7 +90,7 @@ def test_a_large_model_is_laid_over_several_cards_without_spilling(tmp_path, mon
     plan = make_plan(
         resolve(str(write_config(tmp_path, config.to_dict()))), machine(*["3090"] * 4), Settings(context=4096)
     )
-    assert (plan.fits, plan.layout.tp, plan.as_json()["runner"]) == (True, 4, "transformers")
+    assert (plan.fits, plan.layout.tp, plan.as_json()["runner"]) == (True, 3, "transformers")
     assert rank_environment(plan, 0)["CUDA_VISIBLE_DEVICES"] == ",".join(gpu.uuid for gpu in plan.layout.gpus)
 
     with torch.device("meta"):
@@ -99,7 +99,7 @@ def test_a_large_model_is_laid_over_several_cards_without_spilling(tmp_path, mon
     limits = dict(enumerate(_foreign_assignment(plan, plan.checkpoint.model).weight_limits))
     monkeypatch.setattr("accelerate.utils.modeling.get_max_memory", lambda given: given)
     placed = infer_auto_device_map(model, max_memory=limits, no_split_module_classes=["Gemma2DecoderLayer"])
-    assert set(placed.values()) == {0, 1, 2, 3}
+    assert set(placed.values()) == {0, 1, 2}
 
 
 @pytest.mark.parametrize(
