@@ -19,7 +19,7 @@ from tplocal.app.tui.background import in_background
 from tplocal.app.tui.chat_panel import ChatPanel
 from tplocal.app.tui.log_panel import KEPT_LINES, LogPanel
 from tplocal.app.tui.rank_panel import RankPanel
-from tplocal.app.wording import download_status, launch_summary
+from tplocal.app.wording import download_status, launch_summary, problem_text
 from tplocal.core.errors import Problem, TplocalError
 from tplocal.core.events import DownloadProgress, Event, LogLine, Notice, Planned, RankProgress, StateChanged
 from tplocal.core.session import Session
@@ -48,7 +48,6 @@ class RunScreen(Screen[None]):
         self._detail = ""
         self._address = ""
         self._download: tuple[float, int] | None = None
-        self._troubles: list[RenderableType] = []
 
     def compose(self) -> ComposeResult:
         yield Static(id="status")
@@ -106,13 +105,14 @@ class RunScreen(Screen[None]):
             case Notice(problem) if problem.severity == "info":
                 self.query_one(ChatPanel).note(problem.message)
             case Notice(problem):
-                self._show_trouble(problem_view(problem), failed=False)
+                # In the transcript it scrolls away, and leaves a small terminal to the chat.
+                self.query_one(ChatPanel).note(problem_text(problem), "warning")
             case StateChanged(state, failure):
                 self._detail = ""
                 if state in ("failed", "stopped"):
                     self.query_one(RankPanel).end()
                 if failure:
-                    self._show_trouble(_failure_view(failure), failed=True)
+                    self._show_failure(failure)
 
     def _show_status(self) -> None:
         state = self.session.state
@@ -122,14 +122,11 @@ class RunScreen(Screen[None]):
             Text.assemble(label, "  ", plain(self._summary), "\n", plain(detail, "dim"))
         )
 
-    def _show_trouble(self, view: RenderableType, *, failed: bool) -> None:
-        self._troubles.insert(0, view)
+    def _show_failure(self, failure: TplocalError) -> None:
         panel = self.query_one("#errors")
         panel.display = True
-        panel.border_title = "Errors" if failed else "Warnings"
-        panel.border_subtitle = "Ctrl+S goes back to the setup" if failed else ""
-        panel.set_class(not failed, "-warnings")
-        panel.query_one(Static).update(Group(*self._troubles))
+        panel.border_title, panel.border_subtitle = "Errors", "Ctrl+S goes back to the setup"
+        panel.query_one(Static).update(_failure_view(failure))
 
     def action_toggle_logs(self) -> None:
         self.toggle_class("-logs")
