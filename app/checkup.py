@@ -17,8 +17,8 @@ from tplocal.core.errors import InputError, Problem, TplocalError
 from tplocal.core.events import Event, LogLine, Notice
 from tplocal.core.hardware.discovery import discover
 from tplocal.core.hardware.machine import Gpu, Machine
+from tplocal.core.hardware.picking import pick_gpus
 from tplocal.core.hardware.torch_build import build_problems, can_run, installed_cuda
-from tplocal.core.plan.cards import pick_gpus
 from tplocal.core.session import Session
 from tplocal.core.settings import Settings
 from tplocal.core.units import GIB, counted, format_bytes
@@ -146,7 +146,7 @@ def _try_a_launch(checkup: Checkup, machine: Machine, gpus: list[Gpu], settings:
         except TplocalError as error:
             if isinstance(error, InputError):
                 raise
-            checkup.problems.append(Problem(error.code, "error", error.message, error.remedy))
+            checkup.problems.append(error.problem)
             checkup.facts["Test launch"] = f"failed{f', see {session.log_path}' if session.log_path else ''}"
         finally:
             session.stop()

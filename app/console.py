@@ -76,13 +76,9 @@ class ProgressPrinter:
 
 @contextmanager
 def console_session(
-    settings: Settings,
-    *,
-    rank_logs: bool = False,
-    random_weights: bool = False,
-    vet: Callable[[Plan], object] | None = None,
+    settings: Settings, *, random_weights: bool = False, vet: Callable[[Plan], object] | None = None
 ) -> Iterator[Session]:
-    session = Session(settings, ProgressPrinter(rank_logs=rank_logs), random_weights=random_weights, vet=vet)
+    session = Session(settings, ProgressPrinter(rank_logs=False), random_weights=random_weights, vet=vet)
     try:
         session.start()
         yield session

@@ -1,8 +1,10 @@
 """Launch a model and serve its API until stopped."""
 
 import time
+from contextlib import closing
 
-from tplocal.app.console import console_session, say
+from tplocal.app.console import ProgressPrinter, say
+from tplocal.app.instance.instance import Instance
 from tplocal.app.server.server import ApiServer
 from tplocal.core.errors import RankError
 from tplocal.core.settings import Settings
@@ -11,10 +13,12 @@ from tplocal.core.settings import Settings
 _LINGER_SECONDS = 1.0
 
 
-def run_headless(settings: Settings) -> None:
+def run_headless(settings: Settings, name: str | None = None) -> None:
     # The port is taken first, so that a clash shows before minutes of loading and not after.
-    with ApiServer(settings) as server, console_session(settings, rank_logs=True) as session:
-        server.session = session
+    with ApiServer(settings) as server, closing(Instance(settings, name, ProgressPrinter(rank_logs=True))) as instance:
+        server.session = session = instance.session
+        instance.monitor.set(api_url=f"{server.url}/v1", headless=True)
+        instance.start()
         session.wait_until_ready()
         say(f"Serving {settings.model} at {server.url}/v1")
         try:

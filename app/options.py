@@ -2,14 +2,13 @@
 
 import functools
 import inspect
-import os
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 from tplocal.core.hardware.machine import Machine
-from tplocal.core.settings import Settings, parse_settings
+from tplocal.core.settings import Settings, environment_options, parse_settings
 
 # The options that were given, as typed, under the names of `Settings`.
 Options = dict[str, object]
@@ -19,6 +18,10 @@ OptionalModel = Annotated[
 ]
 ProfileName = Annotated[
     str | None, typer.Option("--profile", metavar="NAME_OR_FILE", help="Take the model and options from a profile.")
+]
+MachineName = Annotated[
+    str | None,
+    typer.Option("--machine", metavar="NAME_OR_FILE", help="Plan for this machine instead. See tplocal machine list."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -69,11 +72,20 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
+def machine_from(name: str | None) -> Machine | None:
+    if name is None:
+        return None
+
+    from tplocal.profiles.machine_file import load_machine
+
+    return load_machine(name)
+
+
 def settings_from(
     options: Options, model: str | None, profile: str | None = None, machine: Machine | None = None
 ) -> Settings:
     """The command line wins over the environment, and that over the profile."""
-    given = {"api_key": os.environ.get("TPLOCAL_API_KEY") or None, "model": model, **options}
+    given = {**environment_options(), "model": model, **options}
     if profile is None:
         return parse_settings(given)
 

@@ -10,8 +10,8 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.table import Table
 from rich.text import Text
 
-from tplocal.app.wording import device_name, devices, problem_label
-from tplocal.core.errors import Problem
+from tplocal.app.literal import plain, problem_view
+from tplocal.app.wording import device_name, devices
 from tplocal.core.plan.findings import shortfall
 from tplocal.core.plan.layout import Layout, RankPlan
 from tplocal.core.plan.plan import Need, Plan
@@ -24,13 +24,8 @@ _KEY = (
     ("▓", "green", "cache"),
     ("▒", "yellow", "the rest"),
     ("·", "dim", "free"),
-    ("x", "red", "already in use"),
+    ("x", "red", "in use"),
 )
-_SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
-
-
-def plain(text: str, style: str = "") -> Text:
-    return Text(printable(text), style)
 
 
 class _MemoryBar:
@@ -45,17 +40,6 @@ class _MemoryBar:
         edges = [round(edge * scale) for edge in accumulate(self._sizes, initial=0)]
         cells = zip(pairwise(edges), _KEY, strict=True)
         yield Text.assemble(*((glyph * (stop - start), style) for (start, stop), (glyph, style, _) in cells))
-
-
-def problem_view(problem: Problem) -> RenderableType:
-    table = Table.grid(padding=(0, 1))
-    table.add_column(no_wrap=True)
-    table.add_column(overflow="fold")
-    label = problem_label(problem)
-    table.add_row(
-        Text(label, _SEVERITY_STYLES[problem.severity]), plain(f"{problem.message}\n{problem.remedy}".strip())
-    )
-    return table
 
 
 def plan_view(plan: Plan, *, with_problems: bool = True) -> RenderableType:
@@ -78,7 +62,9 @@ def _verdict(plan: Plan) -> Text:
     text = Text.assemble(text, verdict, f": {how} on {devices(layout)} ({plan.reason})")
     if plan.fits:
         text.append(f"\nContext {layout.context:,} tokens, cache {layout.capacity.cache_tokens:,} tokens, ")
-        text.append(f"{_speed(layout)} tok/s predicted for one stream")
+        text.append(f"{_speed(layout)} tok/s predicted")
+        if plan.disk:
+            text.append(f"\nA launch downloads {format_bytes(plan.disk.need_bytes)}")
     return text
 
 

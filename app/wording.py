@@ -6,7 +6,7 @@ from tplocal.core.generation import Generation
 from tplocal.core.hardware.machine import Gpu
 from tplocal.core.plan.layout import Layout
 from tplocal.core.plan.plan import Plan
-from tplocal.core.units import counted, format_bytes
+from tplocal.core.units import counted, format_bytes, listed
 
 
 def device_name(gpu: Gpu | None) -> str:
@@ -14,25 +14,23 @@ def device_name(gpu: Gpu | None) -> str:
 
 
 def devices(layout: Layout) -> str:
-    indices = list(dict.fromkeys(str(gpu.index) for gpu in layout.gpus))
-    return f"GPU{'s' if len(indices) > 1 else ''} {', '.join(indices)}" if indices else "the CPU"
+    indices = list(dict.fromkeys(gpu.index for gpu in layout.gpus))
+    return f"GPU{'s' if len(indices) > 1 else ''} {listed(indices)}" if indices else "the CPU"
+
+
+def layout_summary(plan: Plan) -> str:
+    layout = plan.layout
+    ranks = counted(1 if layout.layerwise else layout.tp, "rank")
+    return f"{ranks} on {devices(layout)}, {plan.dtype}, context {layout.context:,}"
 
 
 def launch_summary(plan: Plan) -> str:
-    layout = plan.layout
-    return (
-        f"{plan.checkpoint.name}: {counted(1 if layout.layerwise else layout.tp, 'rank')} on {devices(layout)}, "
-        f"{plan.dtype}, context {layout.context:,}"
-    )
-
-
-def problem_label(problem: Problem) -> str:
-    return "Note:" if problem.severity == "info" else f"{problem.severity.capitalize()}:"
+    return f"{plan.checkpoint.name}: {layout_summary(plan)}"
 
 
 def problem_text(problem: Problem) -> str:
     """The remedy has a line of its own, unwrapped, so that it can be pasted."""
-    return f"{problem_label(problem)} {problem.message}\n  {problem.remedy}".strip()
+    return f"{problem.label} {problem.message}\n  {problem.remedy}".strip()
 
 
 def download_status(progress: DownloadProgress, received_bytes: int, seconds: float) -> str:

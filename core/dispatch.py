@@ -31,6 +31,8 @@ class Dispatcher:
         self.codec = codec
         self.load = Load(0, 0, 0, plan.layout.capacity.pages - 1, 0)
         self.healthy = True  # False from the first sign of trouble, before its cause is known
+        self.generated_tokens = 0
+        self.first_token_seconds: float | None = None  # of the latest request to get one
         self._emit = emit
         self._leader: RankProcess | None = None
         self._ids = itertools.count()
@@ -101,6 +103,7 @@ class Dispatcher:
         )
         stream = TextStream(self.codec.decode, prompt[-_PRECEDING_TOKENS:] if continues else ())
         generation = Generation(len(prompt), stream, StopScanner(sampling.stop), partial(self._release, request.id))
+        generation._prompt_end = self.codec.decode(prompt[-_PRECEDING_TOKENS:])
         with self._lock:
             self._ready_leader().send(request)
             self._open[request.id] = generation
@@ -137,6 +140,9 @@ class Dispatcher:
                 generation = self._open.pop(output.id, None) if output.finish else self._open.get(output.id)
             if generation:
                 generation._receive(output)
+                self.generated_tokens += 1
+                if len(generation.tokens) == 1:
+                    self.first_token_seconds = generation.first_token_seconds
         if changed:
             self._emit(LoadChanged(report.load))
 

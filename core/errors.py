@@ -4,6 +4,13 @@ from typing import Literal
 
 from msgspec import Struct
 
+# A remedy that is only a change of settings: the options' names, and their values as they would be typed.
+Fix = tuple[tuple[str, str], ...]
+
+
+def change(**options: object) -> Fix:
+    return tuple((name, str(value)) for name, value in options.items())
+
 
 class Problem(Struct, frozen=True):
     """A finding that is reported rather than raised. Only an `error` prevents a launch."""
@@ -12,6 +19,14 @@ class Problem(Struct, frozen=True):
     severity: Literal["error", "warning", "info"]
     message: str
     remedy: str = ""
+    fix: Fix = ()
+
+    @property
+    def label(self) -> str:
+        return "Note:" if self.severity == "info" else f"{self.severity.capitalize()}:"
+
+    def as_json(self) -> dict[str, str]:
+        return {"code": self.code, "severity": self.severity, "message": self.message, "remedy": self.remedy}
 
 
 class TplocalError(Exception):
@@ -19,13 +34,18 @@ class TplocalError(Exception):
 
     exit_status = 1
 
-    def __init__(self, message: str, remedy: str = "", *, code: str = "", evidence: str = "") -> None:
+    def __init__(self, message: str, remedy: str = "", *, code: str = "", evidence: str = "", fix: Fix = ()) -> None:
         super().__init__(message)
         self.message = message
         self.remedy = remedy
         self.code = code
         self.evidence = evidence
+        self.fix = fix
         self.log_path: str | None = None  # set once ranks have run
+
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.code, "error", self.message, self.remedy, self.fix)
 
     def __str__(self) -> str:
         return f"{self.message} {self.remedy}".strip()
@@ -44,7 +64,7 @@ class MachineError(TplocalError):
 
     @classmethod
     def from_problem(cls, problem: Problem) -> "MachineError":
-        return cls(problem.message, problem.remedy, code=problem.code)
+        return cls(problem.message, problem.remedy, code=problem.code, fix=problem.fix)
 
 
 class RankError(TplocalError):

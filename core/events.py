@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from msgspec import Struct
+
 from tplocal.core.errors import Problem, TplocalError
 from tplocal.core.messages import Load, Phase
 from tplocal.core.plan.plan import Plan
@@ -38,8 +40,9 @@ class RankProgress:
     total: int = 0
 
 
-@dataclass(frozen=True)
-class LogLine:
+class LogLine(Struct, frozen=True, gc=False):
+    """Thousands are kept, so the garbage collector is spared them."""
+
     rank: int
     level: Level
     text: str

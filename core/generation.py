@@ -21,6 +21,7 @@ class Generation:
         self.logprobs: list[dict[int, float]] = []
         self.finish_reason: FinishReason | None = None
         self._stream, self._stops, self._release = stream, stops, release
+        self._prompt_end = ""
         self._pieces: list[str] = []
         self._failure: TplocalError | None = None
         self._lock = threading.RLock()

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from tplocal.core.checkpoint.headers import StoredTensor
-from tplocal.core.errors import Problem
+from tplocal.core.errors import Fix, Problem
 from tplocal.core.families.description import ModelDescription
 from tplocal.core.families.shard import Shard
 from tplocal.core.plan.capacity import Capacity
@@ -155,6 +155,7 @@ class Crash(Struct, tag=True):
     traceback: str
     code: str = ""
     remedy: str = ""
+    fix: Fix = ()
 
 
 Report = Progress | StepDone | Bandwidth | Finding | Crash

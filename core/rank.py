@@ -54,7 +54,7 @@ def _serve(assignment: AnyAssignment, launcher: Channel[Command]) -> NoReturn:
 def _crash(error: BaseException) -> Crash:
     trace = "".join(traceback.format_exception(error))
     if isinstance(error, TplocalError):
-        return Crash(error.message, trace, error.code, error.remedy)
+        return Crash(error.message, trace, error.code, error.remedy, error.fix)
     if isinstance(error, PeerGoneError):
         return Crash("Another rank went away.", trace, "peer-gone")
     return Crash(f"{type(error).__name__}: {error}", trace)

@@ -46,6 +46,7 @@ class Session:
         self._noticed: set[Problem] = set()
         self._dispatcher: Dispatcher | None = None
         self._stop = threading.Event()
+        self._state_lock = threading.RLock()
         self._settled = threading.Event()  # ready, or ended
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tplocal-session", daemon=True)
@@ -79,8 +80,13 @@ class Session:
     def stop(self) -> None:
         """When this returns, no rank is left."""
         self._stop.set()
-        # In these states there are no ranks yet, and the thread may be waiting on the network.
-        if self.state not in ("new", "planning", "downloading") and threading.current_thread() is not self._thread:
+        with self._state_lock:
+            # There are no ranks yet, and the thread may be waiting on the network, so it is left to notice by itself.
+            if self.state in ("new", "planning", "downloading"):
+                self._enter("stopped")
+                self._settled.set()
+                self._ended.set()
+        if threading.current_thread() is not self._thread:
             self._ended.wait()
 
     def _run(self) -> None:
@@ -117,15 +123,14 @@ class Session:
                 "Download the weights into it, or give the model's hub id.",
                 code="bad-checkpoint",
             )
-        if self.settings.chat_template:
-            given_template(self.settings.chat_template)  # a missing file is refused before the download
+        template = self.settings.chat_template and given_template(self.settings.chat_template)
         plan = self._plan(checkpoint)
         if checkpoint.downloads:
             self._download(checkpoint)
             # The files can now be checked in full, and free memory has had time to change.
             checkpoint = open_folder(checkpoint.name, checkpoint.folder)
             plan = self._plan(checkpoint)
-        codec = Codec(checkpoint, self.settings.chat_template)
+        codec = Codec(checkpoint, template)
         self._emit(Planned(plan))
         for problem in plan.problems:
             self._emit(Notice(problem))
@@ -163,8 +168,10 @@ class Session:
             raise StoppedError
 
     def _enter(self, state: State) -> None:
-        self.state = state
-        self._emit(StateChanged(state, self.failure))
+        with self._state_lock:
+            if self.state != "stopped":
+                self.state = state
+                self._emit(StateChanged(state, self.failure))
 
     def _emit(self, event: Event) -> None:
         if isinstance(event, Notice):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tplocal.core.errors import InputError
+from tplocal.core.errors import Fix, InputError
 from tplocal.core.units import parse_tokens
 
 Dtype = Literal["bfloat16", "float16", "float32"]
@@ -56,6 +56,36 @@ def parse_settings(options: Mapping[str, object]) -> Settings:
     if settings.cache and settings.context and settings.cache < settings.context:
         raise InputError(f"--cache must hold at least one context of {settings.context:,} tokens.")
     return settings
+
+
+def environment_options() -> dict[str, str]:
+    key = os.environ.get("TPLOCAL_API_KEY")
+    return {"api_key": key} if key else {}
+
+
+def as_typed(settings: Settings) -> dict[str, str]:
+    """The options that differ from their defaults, as `parse_settings` takes them back."""
+    values = {name: getattr(settings, name) for name in OPTION_NAMES}
+    return {name: _typed(name, value) for name, value in values.items() if value != getattr(Settings(), name)}
+
+
+def _typed(name: str, value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(_typed(name, item) for item in value)
+    if name in ("context", "cache") and isinstance(value, int) and value % 1024 == 0:
+        return f"{value // 1024}k"
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def with_fix(settings: Settings, fix: Fix) -> Settings:
+    options = as_typed(settings)
+    if "tp" in dict(fix):  # the shares were for another number of ranks
+        options.pop("split", None)
+    return parse_settings(options | dict(fix))
+
+
+def as_flags(fix: Fix) -> str:
+    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in fix)
 
 
 def parse_option(name: str, value: object) -> object:
@@ -155,4 +185,5 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "no_api_key": parse_flag,
 }
 OPTION_NAMES = tuple(_PARSERS)
+API_OPTIONS = ("host", "port", "api_key", "no_api_key")
 _AUTOMATIC = {"gpus", "tp", "split", "context", "cache", "dtype", "stall_timeout"}

@@ -1,6 +1,7 @@
 """Sizes as people type and read them."""
 
 import re
+from collections.abc import Sequence
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 
@@ -48,8 +49,20 @@ def format_parameters(count: int) -> str:
     return str(count)
 
 
+def format_seconds(seconds: float) -> str:
+    for unit, name in ((86_400, "d"), (3600, "h"), (60, "min")):
+        if seconds >= 2 * unit:
+            return f"{seconds / unit:.0f} {name}"
+    return f"{seconds:.0f} s"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(indices: Sequence[int]) -> str:
+    in_a_row = len(indices) > 3 and list(indices) == list(range(indices[0], indices[-1] + 1))
+    return f"{indices[0]}-{indices[-1]}" if in_a_row else ", ".join(map(str, indices))
 
 
 def ceil_div(count: int, unit: int) -> int:

@@ -1,7 +1,6 @@
 """Machines to plan for without being on them."""
 
 import difflib
-import os
 import re
 from collections.abc import Callable
 from itertools import combinations
@@ -12,6 +11,7 @@ import tomlkit
 
 from tplocal.core.errors import InputError
 from tplocal.core.hardware.machine import Gpu, Link, Machine
+from tplocal.core.paths import exists, expanded
 from tplocal.core.settings import MAX_RANKS, parse_flag, parse_positive, parse_text, whole_number
 from tplocal.core.units import MIB, ceil_div, parse_bytes
 from tplocal.profiles.toml_file import Table, TomlFile
@@ -33,8 +33,8 @@ def built_in_names() -> list[str]:
 def load_machine(name_or_file: str) -> Machine:
     if name_or_file.lower() in built_in_names():
         return _read(_BUILT_IN / f"{name_or_file.lower()}.toml")
-    if os.path.exists(path := os.path.expanduser(name_or_file)):  # noqa: PTH110, PTH111 (these never raise)
-        return _read(Path(path))
+    if exists(path := expanded(name_or_file)):
+        return _read(path)
     close = difflib.get_close_matches(name_or_file.lower(), built_in_names(), n=1)
     remedy = f"Did you mean {close[0]}? " if close else ""
     raise InputError(f"{name_or_file} is neither a file nor a built-in machine.", f"{remedy}See: tplocal machine list")

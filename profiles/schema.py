@@ -1,6 +1,5 @@
 """A profile: launch options under a name, and the cards they were saved for."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +10,7 @@ from tomlkit import TOMLDocument
 from tplocal.core.errors import InputError
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.hardware.visible import with_uuid_prefix
+from tplocal.core.paths import exists
 from tplocal.core.settings import OPTION_NAMES, Settings, parse_option, parse_settings, parse_text
 from tplocal.core.units import MIB, parse_bytes
 from tplocal.profiles.toml_file import Table, TomlFile
@@ -92,7 +92,7 @@ def read_profile(path: Path) -> Profile:
     root.require("model", parse_text, '"HuggingFaceTB/SmolLM2-135M-Instruct"')
     # A relative path is looked for beside the file, so that a profile works from anywhere.
     for key in PATH_OPTIONS:
-        if key in options and os.path.exists(beside := path.parent / str(options[key]).strip()):  # noqa: PTH110 (never raises)
+        if key in options and exists(beside := path.parent / str(options[key]).strip()):
             options[key] = str(beside.absolute())
     return Profile(
         path, options, [_saved_card(table) for table in root.tables("hardware")], file.document, file.newline

@@ -1,7 +1,6 @@
 """The folder of named profiles."""
 
 import difflib
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,8 +11,9 @@ import tomlkit
 
 from tplocal.core.errors import InputError
 from tplocal.core.hardware.machine import Gpu, Machine
-from tplocal.core.plan.cards import pick_gpus
-from tplocal.core.settings import Settings
+from tplocal.core.hardware.picking import pick_gpus
+from tplocal.core.paths import exists, expanded
+from tplocal.core.settings import Settings, parse_settings
 from tplocal.core.units import MIB
 from tplocal.profiles.schema import PATH_OPTIONS, VERSION, Profile, read_profile
 from tplocal.profiles.toml_file import normal_key, write_atomically
@@ -29,6 +29,19 @@ def profile_names() -> list[str]:
     return sorted(path.stem for path in profile_folder().glob("*.toml"))
 
 
+def profile_summaries() -> dict[str, str]:
+    """Each profile's model and cards, or why it cannot be read."""
+    summaries = {}
+    for name in profile_names():
+        try:
+            profile = read_profile(profile_folder() / f"{name}.toml")
+            cards = ", ".join(card.name for card in profile.hardware)
+            summaries[name] = f"{profile.options['model']}{f'  on {cards}' if cards else ''}"
+        except InputError as error:
+            summaries[name] = f"unreadable: {error.message}"
+    return summaries
+
+
 def named_path(name: str) -> Path:
     if not _NAME.fullmatch(name):
         raise InputError(
@@ -39,7 +52,7 @@ def named_path(name: str) -> Path:
 
 def load_profile(name_or_file: str) -> Profile:
     """A bare name means the saved profile, if there is one, even where a file has that name too."""
-    file = Path(os.path.expanduser(name_or_file))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    file = expanded(name_or_file)
     if not _NAME.fullmatch(name_or_file) or (
         file.is_file() and (file.suffix == ".toml" or name_or_file not in profile_names())
     ):
@@ -62,11 +75,11 @@ def _existing(name: str) -> Path:
     return path
 
 
-def save_profile(name: str, options: Mapping[str, object], machine: Machine) -> Path:
-    """Set these options. An existing profile keeps its other keys, its order and its comments."""
+def save_profile(name: str, options: Mapping[str, object], machine: Machine, *, merge: bool = True) -> Path:
+    """Set these options. An existing profile keeps its order, its comments and, with `merge`, its other options."""
     path = named_path(name)
     earlier = read_profile(path) if path.exists() else Profile(path, {}, [], tomlkit.document())
-    document, settings = earlier.document, earlier.settings(options)
+    document, settings = earlier.document, earlier.settings(options) if merge else parse_settings(options)
     if not settings.model:
         raise InputError(
             f"There is no profile named {name} yet, so it needs a model.", f"Run: tplocal profile save {name} MODEL"
@@ -89,6 +102,8 @@ def save_profile(name: str, options: Mapping[str, object], machine: Machine) -> 
         # Rewriting an array would lose the comments inside it.
         if document.get(spelling.get(key, key)) != value:
             document[spelling.get(key, key)] = value
+    for key in () if merge else earlier.options.keys() - options.keys():
+        del document[spelling[key]]
     text = tomlkit.dumps(document).replace("\n", earlier.newline)
     write_atomically(path, text, private=settings.api_key is not None)
     return path
@@ -98,7 +113,7 @@ def _stored(key: str, settings: Settings) -> object:
     value = getattr(settings, key)
     if value is None:
         return "auto"
-    if key in PATH_OPTIONS and os.path.exists(value):  # noqa: PTH110 (never raises)
+    if key in PATH_OPTIONS and exists(Path(value)):
         return str(Path(value).absolute())
     if key in ("context", "cache") and value % 1024 == 0:
         return f"{value // 1024}k"

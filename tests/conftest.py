@@ -28,8 +28,19 @@ def private_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("CONFIG", "STATE", "DATA"):
             patch.setenv(f"XDG_{name}_HOME", str(home / name.lower()))
-        patch.delenv("TPLOCAL_API_KEY", raising=False)
+        patch.setenv("XDG_RUNTIME_DIR", str(home))
+        for name in ("TPLOCAL_API_KEY", "NO_COLOR"):
+            patch.delenv(name, raising=False)
         yield home
+
+
+@pytest.fixture
+def own_home(tmp_path_factory, monkeypatch):
+    """For a test that counts profiles, conversations or instances."""
+    home = tmp_path_factory.mktemp("own")
+    for name in ("CONFIG_HOME", "STATE_HOME", "DATA_HOME", "RUNTIME_DIR"):
+        monkeypatch.setenv(f"XDG_{name}", str(home))
+    return home / "tplocal"
 
 
 @pytest.fixture(scope="session")

@@ -1,88 +1,128 @@
-"""The terminal app, driven by keys, over real CPU ranks."""
+"""The terminal app's flows, driven by keys, over real CPU ranks."""
 
-import asyncio
-import html
-import re
-import time
+import sys
 
 import psutil
 import pytest
 
 from support.checkpoints import SMOL
-from support.machines import machine
-from support.processes import alive
-from support.shapes import SHAPES, write_config
-from tplocal.app.tui import setup_screen
-from tplocal.app.tui.app import TplocalApp
-from tplocal.app.tui.chat_panel import ChatPanel
-from tplocal.core.events import LogLine
-from tplocal.core.settings import Settings
+from support.hub import Hub
+from support.injection import inject
+from support.processes import Launcher, alive, eventually, run_cli
+from support.screens import answered, hides, opened, paste, shows, until
+from support.terminal import Terminal
+from tplocal.app.conversations.store import ConversationFile, saved_paths
+
+pytestmark = pytest.mark.usefixtures("own_home")
 
 
-@pytest.fixture
-def open_app():
-    apps = []
-
-    def make(start=False, **settings):
-        apps.append(TplocalApp(Settings(port=0, **settings), start=start))
-        return apps[-1]
-
-    yield make
-    for app in apps:
-        app.shut_down()
+def ranks_of(app):
+    return [psutil.Process(rank.pid) for rank in app.screen.status.ranks]
 
 
-def screen_text(app):
-    return html.unescape(" ".join(re.findall(r">([^<]*)</text>", app.export_screenshot()))).replace("\xa0", " ")
-
-
-async def shows(app, text):
-    deadline = time.monotonic() + 100
-    while text not in " ".join(screen_text(app).split()):
-        assert time.monotonic() < deadline, screen_text(app)
-        await asyncio.sleep(0.3)
-
-
-async def test_a_conversation_on_two_ranks_until_one_dies(smol, open_app):
-    app = open_app(model=SMOL, gpus="cpu")
-    async with app.run_test(size=(120, 40)) as pilot:
-        await shows(app, "TP 1 on the CPU")
-        await pilot.press("tab")
-        await pilot.click("#tp")
-        await pilot.press("2")
+async def test_a_conversation_survives_a_killed_rank(smol):
+    async with opened(model=SMOL, gpus="cpu") as (app, pilot):
+        await shows(app, "TP 1 on the CPU", "Ranks")
+        await pilot.press("f2", "2")
         await shows(app, "TP 2 on the CPU")
-        await pilot.press("enter")
-        await pilot.press(*"What is the capital of France?", "enter")
-        await shows(app, "is Paris")
-        await pilot.press("escape")
-        await shows(app, "tok/s")
-        await pilot.press(*"Say hi [/INST]", "enter")
-        await shows(app, "reused")
-        assert "Say hi [/INST]" in screen_text(app)
-        assert [turn["role"] for turn in app.screen.query_one(ChatPanel).history] == ["user", "assistant"] * 2
+        await pilot.press("enter", "ctrl+t")
+        await pilot.click("#max_tokens")
+        await pilot.press("7", "enter")
+        await paste(pilot, "What is the capital of France?", "enter")
+        await shows(app, "is Paris", "7 tokens", "1 CPU ready", "GiB", "/v1")
 
-        app.screen._collect(LogLine(1, "info", "[/bold] stays text"))
-        await shows(app, "[/bold] stays text")
-        ranks = [child for child in psutil.Process().children() if "tplocal.core.rank" in child.cmdline()]
-        max(ranks, key=lambda rank: (rank.create_time(), rank.pid)).kill()
-        await shows(app, "Rank 1 was killed by SIGKILL")
-        assert not any(map(alive, ranks))
+        ranks = ranks_of(app)
+        ranks[1].kill()
+        await shows(app, "Rank 1 was killed by SIGKILL", "F5 launches again", "Log: ")
+        await until(lambda: not any(map(alive, ranks)))
+        await paste(pilot, "And of Italy?", "enter")
+        await shows(app, "Ctrl+R asks again")
+        await pilot.press("f5")
+        await hides(app, "F5 launches again")
+        await pilot.press("ctrl+r")
+        await shows(app, "Rome")
+
+        await pilot.press("f4")
+        await shows(app, "Launch", "TP 2 on the CPU")
+        await pilot.press("f4")
+        ranks = ranks_of(app)
         await pilot.press("ctrl+s")
-        await shows(app, "Launch")
+        await shows(app, "Stopped", "is Paris")
+        assert not any(map(alive, ranks))
+    [path] = saved_paths()
+    assert [each.question for each in ConversationFile(path).conversation.exchanges] == [
+        "What is the capital of France?",
+        "And of Italy?",
+    ]
 
 
-async def test_the_plan_follows_the_ticked_cards(tmp_path, monkeypatch, open_app):
-    monkeypatch.setattr(setup_screen, "discover", lambda: machine("3090", "3090", "3090"))
-    app = open_app(model=str(write_config(tmp_path, SHAPES["Qwen3-32B"])))
-    async with app.run_test(size=(80, 24)) as pilot:
-        await shows(app, "TP 3 on GPUs 0, 1, 2")
-        await pilot.press("tab")
-        await pilot.press("down", "space")
-        await shows(app, "Does not fit")
+async def test_one_key_applies_a_remedy(tiny, monkeypatch):
+    inject(monkeypatch, rank=0, phase="loading", code="raise RuntimeError('CUDA out of memory')")
+    async with opened((80, 24), model=str(tiny()), gpus="cpu", cache=1024, start=True) as (app, pilot):
+        await shows(app, "ran out of memory", "F6 relaunches with --context 512 --cache 512")
+        monkeypatch.delenv("FAULT")
+        await pilot.press("f6")
+        await shows(app, "Ready", "0 of 512")
+        await pilot.press("f4", "f2")
+        await shows(app, "Context 512")
 
 
-async def test_start_shows_why_a_launch_failed(open_app):
-    app = open_app(model="/no/such/[/folder]", start=True)
-    async with app.run_test(size=(80, 24)):
+async def test_start_shows_why_a_launch_failed():
+    async with opened((80, 24), model="/no/such/[/folder]", start=True) as (app, _):
         await shows(app, "There is no folder named /no/such/[/folder]")
         assert type(app.focused).__name__ == "ChatInput"
+
+
+def test_from_an_empty_cache_through_a_cancel_to_a_closed_terminal(tiny, tmp_path):
+    hub = Hub(tiny("qwen2"), tmp_path)
+    variables = hub.environment | {"CUDA_VISIBLE_DEVICES": "", "NO_COLOR": "1"}
+    with Terminal([sys.executable, "-P", "-m", "tplocal", "--port", "0", "--context", "64"], **variables) as terminal:
+        assert terminal.wait_for("quick try")
+        terminal.type("mod")
+        assert terminal.wait_for("owner/model")
+        assert terminal.wait_for("A launch downloads")
+        hub.flowing.clear()
+        terminal.type("\r")
+        assert terminal.wait_for("Downloading")
+        terminal.type("\x13")  # Ctrl+S
+        assert terminal.wait_for("A launch downloads")
+        hub.flowing.set()
+        terminal.type("\r")
+        assert terminal.wait_for("Ready")
+        terminal.type("Hi\r")
+        assert terminal.wait_for("regenerate")
+        assert not terminal.coloured
+
+        [rank] = psutil.Process(terminal.process.pid).children()
+        terminal.hang_up()
+        terminal.process.send_signal(1)
+        assert terminal.process.wait(30) == 0
+        assert not alive(rank)
+    hub.shutdown()
+
+
+async def test_attach_chats_detaches_and_sees_the_end(tiny, own_home):
+    assert run_cli("profile", "save", "work", tiny(), "--gpus", "cpu", "--context", 96).returncode == 0
+    with Launcher("--profile", "work") as launcher, launcher.client() as client:
+        assert [path.stat().st_mode & 0o777 for path in (own_home, own_home / "work.sock")] == [0o700, 0o600]
+        listing = run_cli("ps").stdout.splitlines()[1].split()
+        assert listing[:3] == ["work", str(launcher.process.pid), "ready"]
+
+        async with opened(attach="work") as (app, pilot):
+            await shows(app, "Ready", "Detach", f"{client.base_url}/v1", "warming up")
+            for question in ("Hello", "Again, and at greater length this time"):
+                await paste(pilot, question, "enter")
+                await answered(app)
+            assert "the first 1 turn did not fit" in saved_paths()[0].read_text()
+            await pilot.press("ctrl+q")
+        assert client.get("/health").status_code == 200
+
+        async with opened(attach="work") as (app, _):
+            await shows(app, "Ready")
+            ranks = ranks_of(app)
+            assert "Did you mean work?" in run_cli("stop", "wrok").stderr
+            assert run_cli("stop").stdout == "Stopped work\n"
+            assert not any(map(alive, ranks))
+            await shows(app, "Stopped")
+        assert launcher.exit_status() == 0
+    eventually(lambda: not list(own_home.glob("*.sock")))

@@ -35,7 +35,7 @@ def doctor(
         extras["latest_failure"] = latest_failure()[-_LOG_LINES:]
 
     if as_json:
-        problems = [{key: redact(getattr(each, key)) for key in each.__struct_fields__} for each in checkup.problems]
+        problems = [{key: redact(text) for key, text in each.as_json().items()} for each in checkup.problems]
         facts = {redact(name): redact(value) for name, value in checkup.facts.items()}
         sections = {name: list(map(redact, lines)) for name, lines in extras.items()}
         print(json.dumps({"ok": checkup.ok, "facts": facts, "problems": problems, **sections}, indent=2))

@@ -1,9 +1,17 @@
 import json
-from typing import Annotated
 
 import typer
 
-from tplocal.app.options import AsJson, OptionalModel, Options, ProfileName, settings_from, with_options
+from tplocal.app.options import (
+    AsJson,
+    MachineName,
+    OptionalModel,
+    Options,
+    ProfileName,
+    machine_from,
+    settings_from,
+    with_options,
+)
 from tplocal.core.errors import MachineError
 
 
@@ -12,10 +20,7 @@ def plan(
     options: Options,
     model: OptionalModel = None,
     profile: ProfileName = None,
-    machine: Annotated[
-        str | None,
-        typer.Option(metavar="NAME_OR_FILE", help="Plan for this machine instead. See tplocal machine list."),
-    ] = None,
+    machine: MachineName = None,
     as_json: AsJson = False,
 ) -> None:
     """Show whether a model fits, with how much context and how fast. Downloads no weights."""
@@ -23,12 +28,7 @@ def plan(
     from tplocal.core.hardware.discovery import discover
     from tplocal.core.plan.planner import make_plan
 
-    if machine is None:
-        target = discover()
-    else:
-        from tplocal.profiles.machine_file import load_machine
-
-        target = load_machine(machine)
+    target = machine_from(machine) or discover()
     settings = settings_from(options, model, profile, target)
     result = make_plan(resolve(settings.model), target, settings)
     if as_json:

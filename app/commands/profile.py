@@ -14,20 +14,13 @@ Name = Annotated[str, typer.Argument(metavar="NAME", show_default=False)]
 def list_profiles() -> None:
     """List the saved profiles."""
     from tplocal.app.console import say
-    from tplocal.profiles.schema import read_profile
-    from tplocal.profiles.store import profile_folder, profile_names
+    from tplocal.profiles.store import profile_summaries
 
-    names = profile_names()
-    if not names:
+    summaries = profile_summaries()
+    if not summaries:
         say("No profiles yet. Make one with: tplocal profile save NAME MODEL")
-    for name in names:
-        try:
-            profile = read_profile(profile_folder() / f"{name}.toml")
-            cards = ", ".join(card.name for card in profile.hardware)
-            summary = f"{profile.options['model']}{f'  on {cards}' if cards else ''}"
-        except InputError as error:
-            summary = f"unreadable: {error.message}"
-        print(printable(f"{name:<{max(map(len, names))}}  {summary}"))
+    for name, summary in summaries.items():
+        print(printable(f"{name:<{max(map(len, summaries))}}  {summary}"))
 
 
 @app.command()

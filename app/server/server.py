@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from tplocal.app.server import openai
 from tplocal.app.server.guard import Guard
 from tplocal.app.server.http import current_requests, http_error
-from tplocal.core.errors import InputError, TplocalError
+from tplocal.core.errors import InputError, TplocalError, change
 from tplocal.core.session import Session
 from tplocal.core.settings import Settings
 
@@ -89,9 +89,8 @@ def _listen(settings: Settings) -> tuple[socket.socket, bool]:
         listener = socket.create_server(address, family=family, backlog=1024)
     except (OSError, UnicodeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise InputError(
-                f"Port {port} is already in use.", "Choose another with --port.", code="port-in-use"
-            ) from None
+            message, remedy = f"Port {port} is already in use.", "Choose another with --port; 0 takes any free one."
+            raise InputError(message, remedy, code="port-in-use", fix=change(port=0)) from None
         raise InputError(f"The API cannot listen on {host}:{port}: {error}.", "Check --host and --port.") from None
     # Accepted sockets inherit this. Without it, small stream chunks wait for acknowledgements.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -1,62 +1,161 @@
-"""The application: its two screens, and the session and API server that outlive them."""
+"""The application: its screens, and what passes between them."""
 
 import asyncio
+import gc
+import os
 import signal
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from textual import on
-from textual.app import App
+from textual import events, on
+from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
+from textual.screen import ModalScreen, Screen
 
-from tplocal.app.tui.run_screen import RunScreen
-from tplocal.app.tui.setup_screen import SetupScreen
-from tplocal.core.session import Session
-from tplocal.core.settings import Settings
+from tplocal.app.tui import themes
+from tplocal.app.tui.pacing import Pacing
+from tplocal.app.tui.page import Page
+from tplocal.app.tui.requests import Launch, Relaunch, ShowRun, ShowSetup
+from tplocal.app.tui.setup.screen import SetupScreen
+from tplocal.core.errors import InputError
+from tplocal.core.hardware.machine import Machine
+from tplocal.core.settings import Settings, with_fix
 
 if TYPE_CHECKING:
-    from tplocal.app.server.server import ApiServer
+    from tplocal.app.tui.launches import Launches
+    from tplocal.app.tui.run.screen import RunScreen
+
+
+# By then a launch has imported the API server, whose many objects no collection needs to visit.
+_IMPORT_SECONDS = 4.0
+_PAINT_SECONDS = 0.05
 
 
 class TplocalApp(App[None]):
     TITLE = "tplocal"
-    CSS_PATH = "app.tcss"
-    ENABLE_COMMAND_PALETTE = False
-    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-wide")]  # noqa: RUF012 (Textual declares it)
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+q", "quit", "Quit", priority=True)]
+    CSS_PATH: ClassVar[list[Any]] = ["app.tcss", "setup/setup.tcss", "run/run.tcss"]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("ctrl+q", "quit", "Quit", priority=True, show=False),
+        Binding("ctrl+p", "command_palette", "Commands", priority=True, show=False),
+    ]
 
-    def __init__(self, settings: Settings, *, start: bool = False) -> None:
-        super().__init__()
-        self._settings = settings
-        self._start = start
-        self.session: Session | None = None
-        self._server: ApiServer | None = None
+    def __init__(
+        self, settings: Settings, *, start: bool = False, machine: Machine | None = None, attach: str | None = None
+    ) -> None:
+        """`machine` is another one to plan for, and `attach` names a running instance."""
+        self._colourless = bool(os.environ.get("NO_COLOR"))
+        super().__init__(ansi_color=self._colourless or None)
+        self._settings, self._start, self._machine, self._instance_name = settings, start, machine, attach
+        self.launches: Launches | None = None
+        self.pacing = Pacing()
+        self._setup: SetupScreen
+        self.register_theme(themes.COLOURLESS)
+        wanted = themes.COLOURLESS.name if self._colourless else themes.remembered()
+        if wanted in self.available_themes:
+            self.theme = wanted
 
     def on_mount(self) -> None:
         if not self.is_headless:
             # Leaving through the event loop puts the terminal back as it was.
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 asyncio.get_running_loop().add_signal_handler(number, self.exit)
-        self.push_screen(SetupScreen(self._settings))
+        if not self._colourless:
+            self.theme_changed_signal.subscribe(self, lambda theme: themes.remember(theme.name))
         if self._start:
-            self.post_message(SetupScreen.Launch(self._settings))
+            self.push_screen(self._launched(self._settings))
 
-    @on(SetupScreen.Launch)
-    def _launch(self, message: SetupScreen.Launch) -> None:
-        if isinstance(self.screen, SetupScreen):
-            screen = RunScreen(message.settings, self._serve)
-            self.session = screen.session
-            self.push_screen(screen)
+    def get_default_screen(self) -> Screen[None]:
+        if self._instance_name:
+            from tplocal.app.instance.client import connect
+            from tplocal.app.tui.run.screen import AttachedScreen
 
-    def _serve(self, session: Session) -> str:
-        """Put the API in front of this session, and return its address."""
-        from tplocal.app.server.server import ApiServer
+            return AttachedScreen(partial(connect, self._instance_name))
+        self._setup = SetupScreen(self._settings, self._machine, self._survey)
+        return self._setup
 
-        self._server = self._server or ApiServer(session.settings)
-        self._server.session = session
-        return f"{self._server.url}/v1"
+    def on_ready(self) -> None:
+        self.set_timer(_PAINT_SECONDS, self._after_first_paint)
+
+    async def _after_first_paint(self) -> None:
+        if not self._instance_name:
+            await self._setup.complete()
+        if not self.is_headless:
+            self.run_worker(self.pacing.collect_garbage())
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key) and not event.is_forwarded:
+            self.pacing.key_pressed()
+        await super().on_event(event)
+
+    def _survey(self) -> Machine:
+        from tplocal.core.hardware.discovery import discover
+
+        return self.launches.as_if_stopped(discover()) if self.launches else discover()
+
+    def _launched(self, settings: Settings) -> "RunScreen":
+        # These are imported at the first launch, which keeps them out of the time to the first paint.
+        from tplocal.app.tui.launches import Launches
+        from tplocal.app.tui.run.screen import LaunchedScreen
+
+        self._settings = self._setup.launched = settings
+        if self.launches is None:
+            self.launches = Launches()
+            self._run = LaunchedScreen(self.launches.replace(settings).connect)
+            self.install_screen(self._run, "run")
+            if not self.is_headless:
+                self.set_timer(_IMPORT_SECONDS, gc.freeze)
+        else:
+            self._run.follow(self.launches.replace(settings).connect)
+        return self._run
+
+    @on(Launch)
+    def _launch(self, request: Launch) -> None:
+        if self.screen is self._setup:
+            self.push_screen(self._launched(request.settings))
+
+    @on(Relaunch)
+    def _relaunch(self, request: Relaunch) -> None:
+        try:
+            settings = with_fix(self._settings, request.fix)
+        except InputError as error:
+            self._run.complain(error)
+            return
+        self._setup.fill(settings)
+        self._launched(settings)
+
+    @on(ShowSetup)
+    def _show_setup(self) -> None:
+        if self.screen is self._run:
+            self.pop_screen()
+
+    @on(ShowRun)
+    def _show_run(self) -> None:
+        if self.screen is self._setup:
+            self.push_screen(self._run)
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        for owner, binding in screen.commands() if isinstance(screen, Page) else ():
+            if owner.check_action(binding.action, ()):
+                title = f"{binding.tooltip}  ({self.get_key_display(binding)})"
+                yield SystemCommand(title, "", partial(self.run_action, binding.action, owner))
+        if not self._colourless:
+            yield SystemCommand("Choose among all themes", "", self.action_change_theme)
+
+    def action_help(self) -> None:
+        from tplocal.app.tui.help import HelpScreen
+
+        if isinstance(self.screen, Page):
+            self.push_screen(HelpScreen(self.screen))
+
+    def action_command_palette(self) -> None:
+        if not isinstance(self.screen, ModalScreen):
+            super().action_command_palette()
+
+    def action_switch_theme(self) -> None:
+        if not self._colourless:
+            self.action_toggle_dark()
 
     def shut_down(self) -> None:
-        if self.session:
-            self.session.stop()
-        if self._server:
-            self._server.close()
+        if self.launches:
+            self.launches.close()

@@ -31,12 +31,13 @@ def remember_main(repository: str, commit: str) -> None:
     reference.write_text(commit)
 
 
-def cached_models() -> list[str]:
+def cached_models() -> dict[str, Path]:
+    """Those with weights, and their folders."""
     folders = cache_root().glob("models--*")
     names = (folder.name.removeprefix("models--").replace("--", "/") for folder in folders)
     snapshots = {name: snapshot for name in names if (snapshot := cached_snapshot(name))}
-    return sorted(
-        name
-        for name, snapshot in snapshots.items()
+    return {
+        name: snapshot
+        for name, snapshot in sorted(snapshots.items())
         if any(path.suffix in WEIGHT_SUFFIXES for path in snapshot.iterdir())
-    )
+    }

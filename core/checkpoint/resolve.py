@@ -1,6 +1,5 @@
 """From what the user typed to a checked checkpoint. The network is the last resort."""
 
-import os
 import re
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from tplocal.core.checkpoint.text_files import TOKENIZER_FILES
 from tplocal.core.checkpoint.weight_files import entry_file, read_local_tensors, unsupported_weights, weight_filenames
 from tplocal.core.errors import InputError
 from tplocal.core.families.registry import describe
+from tplocal.core.paths import expanded
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,7 +21,7 @@ def resolve(name: str) -> Checkpoint:
     how = f"Give a folder that holds config.json, or a hub id such as {EXAMPLE_MODEL}."
     if not name:
         raise InputError("No model was given.", how, code="unknown-model")
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    path = expanded(name)
     try:
         if path.is_dir():
             return open_folder(name, path.absolute())

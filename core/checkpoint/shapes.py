@@ -1,27 +1,45 @@
-"""Models that are only a config, to run with random weights."""
+"""Models that are only a config: to plan without the network, and to run with random weights."""
 
 import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 _KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-# The values of those keys, the vocabulary, and whether the head is tied to the embedding.
-_SHAPES = {
-    "Llama-3.1-8B": ((32, 4096, 14_336, 32, 8), 128_256, False),
-    "SmolLM2-135M": ((30, 576, 1536, 9, 3), 49_152, True),
-    "probe": ((2, 1024, 1024, 64, 16), 1024, True),  # small, with a head for each of 64 ranks
+_TIED = {"tie_word_embeddings": True}
+_SMOL = {"model_type": "llama", "vocab_size": 49_152, "max_position_embeddings": 8192} | _TIED
+_LLAMA = {"model_type": "llama", "vocab_size": 128_256, "max_position_embeddings": 131_072}
+_QWEN2 = {"model_type": "qwen2", "vocab_size": 152_064, "max_position_embeddings": 32_768}
+_QWEN3 = {"model_type": "qwen3", "vocab_size": 151_936, "max_position_embeddings": 40_960, "head_dim": 128}
+_EXPERTS = {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+# The values of those keys, and the rest of the config.
+_SHAPES: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
+    "SmolLM2-135M": ((30, 576, 1536, 9, 3), _SMOL),
+    "SmolLM2-360M": ((32, 960, 2560, 15, 5), _SMOL),
+    "Llama-3.1-8B": ((32, 4096, 14_336, 32, 8), _LLAMA),
+    "Qwen3-1.7B": ((28, 2048, 6144, 16, 8), _QWEN3 | _TIED),
+    "Qwen3-4B": ((36, 2560, 9728, 32, 8), _QWEN3 | _TIED),
+    "Qwen3-8B": ((36, 4096, 12_288, 32, 8), _QWEN3),
+    "Qwen3-14B": ((40, 5120, 17_408, 40, 8), _QWEN3),
+    "Qwen3-32B": ((64, 5120, 25_600, 64, 8), _QWEN3),
+    "Qwen3-30B-A3B": ((48, 2048, 6144, 32, 4), _QWEN3 | _EXPERTS),
+    "Qwen2.5-72B": ((80, 8192, 29_568, 64, 8), _QWEN2),
+    # Small, with a head for each of 64 ranks.
+    "probe": ((2, 1024, 1024, 64, 16), _LLAMA | _TIED | {"vocab_size": 1024}),
 }
+
+
+def shape_config(name: str) -> dict[str, Any]:
+    sizes, rest = _SHAPES[name]
+    return dict(zip(_KEYS, sizes, strict=True)) | rest
 
 
 @contextmanager
 def shape_folder(name: str) -> Iterator[Path]:
-    values, vocabulary, tied = _SHAPES[name]
-    config = {"model_type": "llama", "max_position_embeddings": 131_072, "vocab_size": vocabulary}
     with tempfile.TemporaryDirectory(prefix="tplocal-") as scratch:
         folder = Path(scratch) / f"{name}-shape"
         folder.mkdir()
-        sizes = dict(zip(_KEYS, values, strict=True))
-        (folder / "config.json").write_text(json.dumps(config | sizes | {"tie_word_embeddings": tied}))
+        (folder / "config.json").write_text(json.dumps(shape_config(name)))
         yield folder

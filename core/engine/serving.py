@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tplocal.core.engine.engine import Engine
 from tplocal.core.engine.sampler import NOT_FINITE, Row, top_logprobs
-from tplocal.core.errors import RankError
+from tplocal.core.errors import RankError, change
 from tplocal.core.launch.channel import Channel
 from tplocal.core.messages import Bandwidth, Cancel, Choice, Command, MeasureBandwidth, Order, StepDone, Submit
 from tplocal.core.scheduling.scheduler import Scheduled, Scheduler
@@ -117,4 +117,6 @@ def _not_finite(dtype: str) -> RankError:
         remedy = "This model overflows float16. Use --dtype bfloat16, or --dtype float32 on older cards."
     else:
         remedy = "The weights are probably damaged: download the model again."
-    return RankError("The model produced logits that are not finite numbers.", remedy, code="non-finite-logits")
+    fix = change(dtype="bfloat16") if dtype == "float16" else ()
+    message = "The model produced logits that are not finite numbers."
+    return RankError(message, remedy, code="non-finite-logits", fix=fix)

@@ -10,7 +10,7 @@ from typing import Any
 
 import pynvml
 
-from tplocal.core.errors import Problem
+from tplocal.core.errors import Problem, change
 from tplocal.core.hardware.host import process_name
 from tplocal.core.hardware.machine import Gpu, Holder, Link
 
@@ -150,7 +150,8 @@ def _driver_problems(error: Any) -> list[Problem]:
     else:
         remedy = "See whether nvidia-smi works; a reboot usually mends this."
     message = f"The NVIDIA driver does not work: {error}."
-    return [Problem("driver-broken", "error", message, f"{remedy} To run on the CPU instead, use --gpus cpu.")]
+    remedy += " To run on the CPU instead, use --gpus cpu."
+    return [Problem("driver-broken", "error", message, remedy, change(gpus="cpu"))]
 
 
 def _has_nvidia_card() -> bool:

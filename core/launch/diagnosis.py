@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Sequence
 
-from tplocal.core.errors import InputError, MachineError, RankError, TplocalError
+from tplocal.core.errors import Fix, InputError, MachineError, RankError, TplocalError, change
 from tplocal.core.launch.deadlines import earliest_phase
 from tplocal.core.launch.process import RankProcess
 from tplocal.core.launch.signatures import recognise, shm_remedy
@@ -47,6 +47,7 @@ def explain_end(
     evidence += [f"Then rank {rank.rank} ended: {_last_words(rank)}" for rank in others]
 
     kind: type[TplocalError] = RankError
+    fix: Fix = first.crash.fix if first.crash else ()
     if first.crash and first.crash.remedy:
         code, what, remedy = (first.crash.code, f"failed while {doing}. {first.crash.summary}", first.crash.remedy)
         kind = InputError if code == "bad-checkpoint" else MachineError if first.phase in _PREFLIGHT else RankError
@@ -55,12 +56,12 @@ def explain_end(
         code, cause, remedy = _signal_cause(plan, -status, oom)
         what = f"was killed by {_signal_name(-status)} while {doing}{cause}."
     elif known := recognise(plan, first.rank, said):
-        code, what, remedy = known.code, f"failed while {doing}: {known.message}", known.remedy
+        code, what, remedy, fix = known.code, f"failed while {doing}: {known.message}", known.remedy, known.fix
         kind = MachineError if first.phase in _PREFLIGHT else RankError
     else:
         code, what = "rank-failed", f"failed while {doing}: {_last_words(first)}"
         remedy = "Run it again. If it fails the same way, report it with the log."
-    return kind(f"{who} {what}", remedy, code=code, evidence="\n".join(evidence))
+    return kind(f"{who} {what}", remedy, code=code, evidence="\n".join(evidence), fix=fix)
 
 
 def _card(plan: Plan, rank: RankProcess) -> str:
@@ -134,11 +135,13 @@ def explain_stall(ranks: Sequence[RankProcess], limit: float) -> TplocalError:
             "Disable the IOMMU and PCIe ACS in the firmware, or use one card with --tp 1.",
             code="collective-hang",
             evidence=evidence,
+            fix=change(tp=1),
         )
     first = (suspects or ranks)[0]
     message = f"Rank {first.rank} made no progress for {limit:g} s while {_DOING[first.phase]}"
     if frozen:
         remedy = "Find what stopped it, such as a debugger or kill -STOP, and launch again."
         return RankError(f"{message}: its process was stopped.", remedy, code="stalled", evidence=evidence)
-    remedy = f"If the machine is only slow, allow more time: --stall-timeout {max(600, 4 * limit):g}"
-    return RankError(f"{message}.", remedy, code="stalled", evidence=evidence)
+    longer = f"{max(600, 4 * limit):g}"
+    remedy = f"If the machine is only slow, allow more time: --stall-timeout {longer}"
+    return RankError(f"{message}.", remedy, code="stalled", evidence=evidence, fix=change(stall_timeout=longer))

@@ -1,12 +1,12 @@
 """A launch's log on disk, written line by line so that it survives a machine that resets."""
 
 import fcntl
-import logging
 import os
 import tempfile
+import threading
 import time
 from contextlib import suppress
-from logging.handlers import RotatingFileHandler
+from datetime import datetime
 from pathlib import Path
 from typing import IO
 
@@ -41,29 +41,27 @@ def _remove_unless_live(log: Path) -> None:
             path.unlink()
 
 
-class _QuietHandler(RotatingFileHandler):
-    def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk must not end a launch or print over the TUI."""
-
-
 class LogFile:
-    """Without a writable folder there is no file, and `path` is None."""
+    """Without a writable folder there is no file, and `path` is None.
+
+    `logging` would take a fifth of a millisecond for each line, which in a flood starves the terminal app.
+    """
 
     def __init__(self) -> None:
         self.path: Path | None = None
         self._lock: IO[str] | None = None
-        self._handler: logging.Handler = logging.NullHandler()
+        self._file: IO[bytes] | None = None
+        self._size = 0
+        self._writing = threading.Lock()
         with suppress(OSError):
             folder = platformdirs.user_log_path("tplocal", ensure_exists=True)
             for old in _launch_logs()[: 1 - KEPT_LAUNCHES]:
                 _remove_unless_live(old)
             fd, name = tempfile.mkstemp(".log", time.strftime("launch-%Y%m%d-%H%M%S-"), folder)
-            os.close(fd)
+            self._file = os.fdopen(fd, "wb", buffering=0)
             # On a file of its own, because rotation renames the log.
             self._lock = Path(name).with_suffix(".lock").open("w")
             fcntl.flock(self._lock, fcntl.LOCK_EX)
-            self._handler = _QuietHandler(name, maxBytes=MAX_FILE_BYTES, backupCount=1, encoding="utf-8")
-            self._handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
             self.path = Path(name)
 
     def record(self, event: Event) -> None:
@@ -83,12 +81,23 @@ class LogFile:
 
     def _write(self, source: str, text: str) -> None:
         # Every line gets the prefix, so that outside text cannot pass for a line of ours.
-        for line in printable(text).splitlines():
-            self._handler.handle(logging.makeLogRecord({"msg": f"{source}: {line}"}))
+        prefix = f"{datetime.now().isoformat(' ', 'milliseconds')} {source}: "
+        data = "".join(f"{prefix}{line}\n" for line in printable(text).splitlines()).encode()
+        # A full disk must not end a launch.
+        with self._writing, suppress(OSError):
+            if self._file and self.path:
+                if self._size + len(data) > MAX_FILE_BYTES:
+                    self.path.replace(f"{self.path}.1")
+                    self._file.close()
+                    self._file, self._size = None, 0
+                    self._file = os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600), "wb", buffering=0)
+                self._size += self._file.write(data)
 
     def close(self) -> None:
-        with suppress(OSError):
-            self._handler.close()
+        with self._writing, suppress(OSError):
+            file, self._file = self._file, None
+            if file:
+                file.close()
         if self._lock:
             with self._lock:
                 Path(self._lock.name).unlink(missing_ok=True)

@@ -2,7 +2,7 @@
 
 import re
 
-from tplocal.core.errors import Problem
+from tplocal.core.errors import Problem, change
 from tplocal.core.hardware.torch_build import build_remedy
 from tplocal.core.plan.plan import Plan
 from tplocal.core.units import format_bytes
@@ -98,7 +98,12 @@ def recognise(plan: Plan, rank: int, output: str) -> Problem | None:
             "Unset LD_LIBRARY_PATH and PYTHONPATH, or run: pipx reinstall tplocal",
         ),
     ]
+    fixes = {
+        "cuda-out-of-memory": change(context=smaller, cache=smaller),
+        "host-out-of-memory": change(context=smaller, cache=smaller),
+        "nccl-error": change(tp=1),
+    }
     for pattern, code, message, remedy in signatures:
         if re.search(pattern, output, re.MULTILINE):
-            return Problem(code, "error", message, remedy)
+            return Problem(code, "error", message, remedy, fixes.get(code, ()))
     return None

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import msgspec
 
-from tplocal.core.errors import Problem
+from tplocal.core.errors import Fix, Problem, change
 from tplocal.core.families.foreign import ForeignModel
 from tplocal.core.hardware.machine import TRANSPORTS, Gpu, Machine
 from tplocal.core.hardware.torch_build import build_problems, can_run
 from tplocal.core.plan.cards import CardChooser
 from tplocal.core.plan.layout import Goal, Layout, fit
 from tplocal.core.plan.plan import IdleGpu, Need, Plan
-from tplocal.core.settings import Settings
+from tplocal.core.settings import Settings, as_flags
 from tplocal.core.units import GIB, ceil_div, counted, format_bytes
 
 _SEVERITIES = ("error", "warning", "info")
@@ -80,7 +80,11 @@ def _memory_problems(plan: Plan, settings: Settings, goal: Goal) -> Iterator[Pro
             f"The model does not fit {where}: it is {format_bytes(layout.shortfall_bytes)} short, "
             f"with {weights} of weights in {plan.dtype} and a context of only {layout.capacity.context:,} tokens."
         )
-        yield Problem("does-not-fit", "error", message, " ".join(_ways_to_fit(plan, settings, goal)))
+        if fix := _setting_that_fits(plan, goal):
+            remedy = "It fits without --split." if "split" in dict(fix) else f"It fits with {as_flags(fix)}."
+        else:
+            remedy = " ".join(_other_ways_to_fit(plan, goal))
+        yield Problem("does-not-fit", "error", message, remedy, fix)
         return
     if not layout.fits:
         return
@@ -88,33 +92,36 @@ def _memory_problems(plan: Plan, settings: Settings, goal: Goal) -> Iterator[Pro
         message = f"There is memory for a context of {layout.context:,} tokens, not {goal.context:,}."
         longer = max(plan.options, key=lambda option: option.context)
         remedy = "Leave --split out for more." if goal.split else "Free memory or add a card for more."
+        fix = ()
         if longer.context > layout.context:
-            remedy = f"--tp {longer.tp} reaches {longer.context:,}."
-        yield Problem("context-reduced", "warning" if settings.context else "info", message, remedy)
+            remedy, fix = f"--tp {longer.tp} reaches {longer.context:,}.", change(tp=longer.tp)
+        yield Problem("context-reduced", "warning" if settings.context else "info", message, remedy, fix)
     elif settings.cache and layout.capacity.cache_tokens < settings.cache:
         message = f"There is memory for a cache of {layout.capacity.cache_tokens:,} tokens, not {settings.cache:,}."
         yield Problem("cache-reduced", "warning", message)
 
 
-def _ways_to_fit(plan: Plan, settings: Settings, goal: Goal) -> Iterator[str]:
+def _setting_that_fits(plan: Plan, goal: Goal) -> Fix:
     layout, free_goal = plan.layout, replace(goal, split=None)
     devices = [rank.gpu for rank in layout.ranks]
     if goal.split and fit(free_goal, devices).fits:
-        yield "It fits without --split."
-        return
+        return change(split="auto")
     if goal.dtype_bytes > 2 and fit(replace(goal, dtype_bytes=2), devices).fits:
-        yield "It fits with --dtype bfloat16."
-        return
+        return change(dtype="bfloat16")
     if fitting := next((option for option in plan.options if option.fits), None):
-        yield f"It fits with --tp {fitting.tp}."
-        return
+        return change(tp=fitting.tp)
     if layout.gpus:
         cards = [gpu for gpu in plan.machine.gpus if can_run(plan.machine, gpu)]
         if len(cards) > len(plan.options):
             chooser = CardChooser(free_goal, cards)
             if enough := next((each for each in map(chooser.best_layout, chooser.sizes) if each.fits), None):
-                yield f"It fits with --gpus {','.join(str(gpu.index) for gpu in enough.gpus)} --tp {enough.tp}."
-                return
+                return change(gpus=",".join(str(gpu.index) for gpu in enough.gpus), tp=enough.tp)
+    return ()
+
+
+def _other_ways_to_fit(plan: Plan, goal: Goal) -> Iterator[str]:
+    layout, free_goal = plan.layout, replace(goal, split=None)
+    if layout.gpus:
         emptied = [msgspec.structs.replace(gpu, free_bytes=gpu.total_bytes * 99 // 100) for gpu in layout.gpus]
         if fit(goal, emptied).fits:
             names = {holder.name or f"pid {holder.pid}" for gpu in layout.gpus for holder in gpu.holders}
@@ -186,7 +193,8 @@ def _device_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:
     if old := next((gpu for gpu in layout.gpus if gpu.below((8, 0))), None):
         card = f"GPU {old.index} ({old.short_name})"
         if plan.dtype == "bfloat16":
-            yield Problem("no-bfloat16", "error", f"{card} cannot compute in bfloat16.", "Use --dtype float16.")
+            message = f"{card} cannot compute in bfloat16."
+            yield Problem("no-bfloat16", "error", message, "Use --dtype float16.", change(dtype="float16"))
         message = f"{card} is older than Ampere, so the model runs in plain torch, slower than predicted."
         yield Problem("no-triton", "warning", message)
     if (remembered := plan.machine.transport_for(layout.gpus)) != "default":

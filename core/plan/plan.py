@@ -82,9 +82,7 @@ class Plan:
             "host_ram": vars(self.host_ram),
             "shm": vars(self.shm),
             "disk": vars(self.disk) if self.disk else None,
-            "problems": [
-                {name: getattr(problem, name) for name in problem.__struct_fields__} for problem in self.problems
-            ],
+            "problems": [problem.as_json() for problem in self.problems],
         }
 
 

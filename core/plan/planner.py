@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
-from tplocal.core.errors import InputError
+from tplocal.core.errors import InputError, change
 from tplocal.core.families.foreign import ForeignModel
 from tplocal.core.families.registry import Model
 from tplocal.core.hardware.machine import Gpu, Machine
+from tplocal.core.hardware.picking import pick_gpus
 from tplocal.core.hardware.torch_build import can_run
 from tplocal.core.plan import findings
-from tplocal.core.plan.cards import CardChooser, best_of, pick_gpus
+from tplocal.core.plan.cards import CardChooser, best_of
 from tplocal.core.plan.layout import Goal, Layout, fit
 from tplocal.core.plan.links import ideal_fabric
 from tplocal.core.plan.plan import Need, Plan
@@ -72,17 +73,22 @@ def _forced_tp(model: Model, settings: Settings, picked: Sequence[Gpu]) -> int |
         raise InputError(
             "transformers runs this model in a single rank, so --tp can only choose how many cards it uses.",
             "Leave --tp out.",
+            fix=change(tp="auto"),
         )
     if tp and picked and tp > len(picked) and not settings.share_gpu:
         raise InputError(
             f"TP {tp} needs {tp} GPUs, and {counted(len(picked), 'GPU')} can be used.",
             f"Use --tp {len(picked)} or less. To test several ranks on one card, add --share-gpu.",
             code="missing-gpu",
+            fix=change(tp=len(picked)),
         )
     if tp and tp > model.max_ranks:
-        raise InputError(f"This model has too few heads for {tp} ranks.", f"Use --tp {model.max_ranks} or less.")
+        message = f"This model has too few heads for {tp} ranks."
+        raise InputError(message, f"Use --tp {model.max_ranks} or less.", fix=change(tp=model.max_ranks))
     if tp and tp > 1 and any(gpu.mig for gpu in picked) and tp > sum(not gpu.mig for gpu in picked):
-        raise InputError("MIG slices cannot work together.", "Use --tp 1, or whole cards.", code="mig")
+        raise InputError(
+            "MIG slices cannot work together.", "Use --tp 1, or whole cards.", code="mig", fix=change(tp=1)
+        )
     return tp
 
 
@@ -93,6 +99,7 @@ def _wanted_context(model: Model, settings: Settings) -> int:
         raise InputError(
             f"A context of {settings.context:,} tokens is beyond this model's limit of {model.max_context:,}.",
             f"Use --context {model.max_context} or less.",
+            fix=change(context=model.max_context),
         )
     return settings.context
 

@@ -1,15 +1,14 @@
 """A checkpoint's side of a conversation: its tokenizer, chat format, stop tokens and defaults."""
 
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.checkpoint.files import read_optional_json, read_text
 from tplocal.core.checkpoint.text_files import MAX_TEMPLATE_BYTES, template_source
 from tplocal.core.errors import InputError
+from tplocal.core.paths import expanded, is_file
 from tplocal.core.sampling import model_defaults
 from tplocal.core.text import baichuan
 from tplocal.core.text.template import ChatTemplate, ConversationRefusedError
@@ -20,12 +19,12 @@ Message = Mapping[str, Any]
 
 class Codec:
     def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
-        """`chat_template` is a file or a template's text, and replaces the model's own."""
+        """`chat_template` is a template's text, and replaces the model's own."""
         folder, family = checkpoint.folder, checkpoint.model.family
         special = special_tokens(folder, family)
         self._generation = read_optional_json(folder / "generation_config.json")
         self._tokenizer = load_tokenizer(folder, family)
-        source = given_template(chat_template) if chat_template else template_source(folder)
+        source = chat_template or template_source(folder)
         self._template = ChatTemplate(source, special) if source else None
         self.can_chat = self._template is not None or family == "baichuan"
         self.sampling_defaults = model_defaults(self._generation)
@@ -77,11 +76,11 @@ class Codec:
 def given_template(option: str) -> str:
     if "{{" in option or "{%" in option:
         return option
-    if not os.path.isfile(path := os.path.expanduser(option)):  # noqa: PTH111, PTH113 (these never raise)
+    if not is_file(path := expanded(option)):
         raise InputError(
             f"There is no file named {option}.", "Give --chat-template a Jinja file, or a template's text."
         )
-    return read_text(Path(path), MAX_TEMPLATE_BYTES)
+    return read_text(path, MAX_TEMPLATE_BYTES)
 
 
 def _ids(value: object) -> list[int]:

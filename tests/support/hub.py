@@ -16,6 +16,8 @@ class Hub(ThreadingHTTPServer):
         self.refusal = None  # a status and an error code
         self.budget = None  # bytes of weights to send before every connection is cut
         self.corrupt = False
+        self.flowing = threading.Event()  # while it is clear, whole weight files are held back
+        self.flowing.set()
         self.sent = 0  # bytes of weights
         self.environment = {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
@@ -43,6 +45,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub, name = self.server, self.path.rpartition("/")[2]
         if hub.refusal:
             return self._answer(hub.refusal[0], b"{}", {"X-Error-Code": hub.refusal[1]})
+        if self.path.startswith("/api/models?"):
+            return self._answer(200, json.dumps([{"id": "owner/model"}] * ("search=mod" in self.path)).encode(), {})
         if self.path.startswith("/api/"):
             info = {"id": "owner/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in hub.files]}
             return self._answer(200, json.dumps(info).encode(), {})
@@ -55,6 +59,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = data[int(wanted[1]) : int(wanted[2]) + 1]
         headers["Content-Length"] = len(body)
         if name.endswith(".safetensors"):
+            if len(body) > len(data) // 2:
+                hub.flowing.wait(60)
             body = body if hub.budget is None else body[: max(0, hub.budget - hub.sent)]
             hub.sent += len(body)
         return self._answer(206, body, headers)

@@ -1,3 +1,3 @@
-from tplocal.app.cli import main
+from tplocal.app.main import main
 
 main()

@@ -1,0 +1,57 @@
+"""A conversation as it is stored and exported."""
+
+import re
+import secrets
+import time
+from typing import Any
+
+from msgspec import Struct, field
+
+from tplocal.core.text.printable import printable
+
+VERSION = 1
+
+
+def new_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+
+
+class Exchange(Struct, kw_only=True):
+    question: str
+    reasoning: str = ""
+    answer: str = ""
+    model: str = ""
+    figures: str = ""
+    error: str = ""
+    finished: bool = False  # still false in a file if the app died during the reply
+    used_tokens: int = 0
+
+
+class Conversation(Struct, kw_only=True):
+    version: int = VERSION
+    system: str = ""
+    sampling: dict[str, Any] = field(default_factory=dict)
+    exchanges: list[Exchange] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return " ".join(self.exchanges[0].question[:400].split())[:100] if self.exchanges else ""
+
+    def messages(self) -> list[dict[str, str]]:
+        """The prompt for the last question."""
+        messages = [{"role": "system", "content": self.system}] if self.system else []
+        # Many templates refuse two user turns in a row, so a question without an answer is left out.
+        for exchange in self.exchanges[:-1]:
+            if exchange.answer:
+                messages.append({"role": "user", "content": exchange.question})
+                messages.append({"role": "assistant", "content": exchange.answer})
+        return [*messages, {"role": "user", "content": self.exchanges[-1].question}]
+
+    def as_markdown(self) -> str:
+        parts = [f"## System\n\n{self.system}"] if self.system else []
+        for exchange in self.exchanges:
+            parts += [f"## You\n\n{exchange.question}", f"## {exchange.model or 'Model'}"]
+            if exchange.reasoning:
+                parts.append(re.sub(r"(?m)^", "> ", exchange.reasoning))
+            parts += filter(None, [exchange.answer, exchange.error])
+        return printable("\n\n".join(parts) + "\n")

@@ -1,0 +1,92 @@
+"""The folder of conversations, one JSON file each."""
+
+import itertools
+import re
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import platformdirs
+
+from tplocal.app.conversations.conversation import VERSION, Conversation, new_id
+from tplocal.core.errors import InputError
+from tplocal.profiles.toml_file import write_atomically
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def conversation_folder() -> Path:
+    return platformdirs.user_data_path("tplocal") / "conversations"
+
+
+def saved_paths() -> list[Path]:
+    """The latest first."""
+    stamps = {path: stamp for path in conversation_folder().glob("*.json") if (stamp := _stamp(path))}
+    return sorted(stamps, key=stamps.__getitem__, reverse=True)
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        facts = path.stat()
+        return facts.st_mtime_ns, facts.st_ino
+    return None
+
+
+class ConversationFile:
+    def __init__(self, path: Path | None = None) -> None:
+        """Opens the file, or without one, begins a conversation."""
+        self.path = path or conversation_folder() / f"{new_id()}.json"
+        self._seen = _stamp(self.path)
+        self._lock = threading.Lock()
+        self.conversation = _read(path) if path else Conversation()
+
+    @property
+    def changed_at(self) -> float:
+        return self._seen[0] / 1e9 if self._seen else 0.0
+
+    def save(self) -> None:
+        """Any thread may call this. If another window has written the file, this version gets one of its own."""
+        with self._lock:
+            if not self.conversation.exchanges:
+                return
+            if _stamp(self.path) not in (self._seen, None):
+                self.path = self.path.with_stem(new_id())
+            # msgspec holds the GIL throughout, so this is the conversation at one moment.
+            write_atomically(self.path, msgspec.json.encode(self.conversation).decode(), private=True)
+            self._seen = _stamp(self.path)
+
+    def branch(self, exchanges: int) -> "ConversationFile":
+        """A new conversation that shares the first exchanges of this one."""
+        other = ConversationFile()
+        other.conversation = msgspec.structs.replace(
+            self.conversation, exchanges=self.conversation.exchanges[:exchanges]
+        )
+        return other
+
+    def export(self, folder: Path) -> Path:
+        """Never over an existing file."""
+        stem = "-".join(re.findall(r"\w+", self.conversation.title.lower()))[:40].strip("-") or "chat"
+        for number in itertools.count(1):
+            path = folder / f"{stem}{f'-{number}' if number > 1 else ''}.md"
+            try:
+                with path.open("x", encoding="utf-8") as file:
+                    file.write(self.conversation.as_markdown())
+                break
+            except FileExistsError:
+                continue
+            except OSError as error:
+                raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+        return path
+
+
+def _read(path: Path) -> Conversation:
+    try:
+        data = path.read_bytes()
+        if msgspec.json.decode(data, type=_Versioned).version > VERSION:
+            raise InputError(f"{path} was written by a newer tplocal.", "Upgrade to open it.")
+        return msgspec.json.decode(data, type=Conversation)
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise InputError(f"{path} cannot be read: {error}.") from None

@@ -1,0 +1,59 @@
+"""Answer one chat turn over a connection."""
+
+import select
+import socket
+import threading
+import time
+from contextlib import suppress
+
+from tplocal.app.instance.protocol import Answered, Ask, Request, Said
+from tplocal.app.wording import reply_figures
+from tplocal.core.dispatch import Dispatcher
+from tplocal.core.errors import TplocalError
+from tplocal.core.generation import Generation
+from tplocal.core.launch.channel import Channel
+from tplocal.core.session import Session
+from tplocal.core.text.reasoning import ReasoningSplitter
+
+# Tokens gather for this long, so that a fast model does not send a message for each.
+_GATHER_SECONDS = 0.04
+_WAIT_SECONDS = 0.1
+
+
+def answer(session: Session, ask: Ask, channel: Channel[Request]) -> None:
+    while session.state not in ("ready", "failed", "stopped"):
+        if select.select([channel.connection], [], [], _WAIT_SECONDS)[0]:
+            return channel.send(Answered("stopped"))
+    try:
+        requests = session.requests
+        messages = _fitted(requests, ask.messages)
+        generation = requests.converse(messages, ask.sampling)
+        threading.Thread(target=_cancel_on_hangup, args=(channel.connection, generation), daemon=True).start()
+        splitter = ReasoningSplitter(generation._prompt_end)
+        for text in generation:
+            channel.send(Said(*splitter.push(text), generation.prompt_tokens + len(generation.tokens)))
+            time.sleep(_GATHER_SECONDS)
+        channel.send(Said(*splitter.push("", last=True), generation.prompt_tokens + len(generation.tokens)))
+        return channel.send(Answered(reply_figures(generation), (len(ask.messages) - len(messages)) // 2))
+    except TplocalError as error:
+        return channel.send(Answered(problem=error.problem))
+
+
+def _cancel_on_hangup(connection: socket.socket, generation: Generation) -> None:
+    with suppress(OSError):
+        connection.recv(1)
+    generation.cancel()
+
+
+def _fitted(requests: Dispatcher, messages: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Leave out the oldest exchanges until an eighth of the context is free for the answer."""
+    if not requests.codec.can_chat:
+        return messages
+    opening = [message for message in messages[:1] if message.get("role") == "system"]
+    turns = messages[len(opening) :]
+    limit = requests.plan.layout.context * 7 // 8
+    while len(turns) > 2 and (tokens := len(requests.codec.encode_chat(opening + turns))) > limit:
+        # Far over the limit, as after a change to a smaller model, many go at once.
+        exchanges = max(1, len(turns) // 2 * (tokens - limit) // tokens // 2)
+        turns = turns[2 * exchanges :]
+    return opening + turns

@@ -1,0 +1,82 @@
+"""Find running instances, and ask them one thing."""
+
+import difflib
+import socket
+from contextlib import suppress
+
+import msgspec
+
+from tplocal.app.instance import registry
+from tplocal.app.instance.protocol import Describe, Reply, Status, Stop, Update
+from tplocal.core.errors import InputError, RankError
+from tplocal.core.launch.channel import Channel, PeerGoneError
+
+_DESCRIBE_SECONDS = 3.0
+# Freeing large cards can take 20 s.
+_STOP_SECONDS = 30.0
+
+
+def connect(name: str) -> socket.socket:
+    if connection := registry.connect(name):
+        return connection
+    raise InputError(f"{name} is no longer running.", "See: tplocal ps", code="unknown-instance")
+
+
+def _ask(connection: socket.socket, request: Describe | Stop, seconds: float) -> Status | None:
+    with connection, suppress(PeerGoneError, msgspec.DecodeError):
+        channel: Channel[Reply] = Channel(connection, Reply)
+        connection.settimeout(seconds)
+        channel.send(request)
+        if isinstance(reply := channel.receive(), Update):
+            return reply.status
+    return None
+
+
+def running() -> list[Status]:
+    """An instance that does not answer is listed with its name and pid alone, in the state `new`."""
+    found = []
+    for name in registry.registered_names():
+        if connection := registry.connect(name):
+            silent = Status(model="", name=name, pid=registry.peer(connection)[0])
+            found.append(_ask(connection, Describe(), _DESCRIBE_SECONDS) or silent)
+    return [each for each in found if not each.ended]
+
+
+def choose(wanted: str | None) -> Status:
+    """By name or pid. Without either, the only one."""
+    instances = running()
+    names = [each.name for each in instances]
+    if not instances:
+        raise InputError("No instance is running.", "Start one with: tplocal serve MODEL", code="unknown-instance")
+    if wanted is None:
+        if len(instances) > 1:
+            raise InputError(f"{len(instances)} instances are running.", f"Name one of them: {', '.join(names)}")
+        return instances[0]
+    matches = [each for each in instances if each.name == wanted] or [
+        each for each in instances if str(each.pid) == wanted
+    ]
+    if matches:
+        return matches[0]
+    close = difflib.get_close_matches(wanted, names, n=1)
+    remedy = f"Did you mean {close[0]}?" if close else f"These are running: {', '.join(names)}"
+    raise InputError(f"No instance is named {wanted}.", remedy, code="unknown-instance")
+
+
+def require_answer(instance: Status) -> None:
+    if not instance.model:
+        raise _silent(instance)
+
+
+def stop(instance: Status) -> None:
+    """Returns once its ranks have ended."""
+    require_answer(instance)
+    if not _ask(connect(instance.name), Stop(), _STOP_SECONDS) and (still_there := registry.connect(instance.name)):
+        still_there.close()
+        raise _silent(instance)
+
+
+def _silent(instance: Status) -> RankError:
+    return RankError(
+        f"{instance.name} does not answer.",
+        f"If it was suspended, run: kill -CONT {instance.pid}. To end it with its ranks: kill -KILL {instance.pid}",
+    )

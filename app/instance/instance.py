@@ -1,0 +1,101 @@
+"""A session with a name, which answers requests on sockets."""
+
+import socket
+import threading
+import time
+from contextlib import suppress
+
+import msgspec
+
+from tplocal.app.instance.answering import answer
+from tplocal.app.instance.monitor import Monitor
+from tplocal.app.instance.protocol import Ask, Describe, Request, Status, Stop, Update, Watch
+from tplocal.app.instance.registry import Registration
+from tplocal.core.errors import Problem, TplocalError
+from tplocal.core.events import Event, Listener, Notice
+from tplocal.core.launch.channel import Channel, PeerGoneError
+from tplocal.core.session import Session
+from tplocal.core.settings import Settings
+
+_UPDATE_SECONDS = 0.1
+_LINES_PER_UPDATE = 1000
+_FAREWELL_SECONDS = 1.0
+
+
+class Instance:
+    def __init__(self, settings: Settings, name: str | None = None, listener: Listener | None = None) -> None:
+        self.monitor = Monitor(settings.model)
+        self._listener = listener
+        self._wanted_name = name or settings.model.rstrip("/").rpartition("/")[2]
+        self._registration: Registration | None = None
+        self._handlers: set[threading.Thread] = set()
+        self.session = Session(settings, self._record)
+
+    def _record(self, event: Event) -> None:
+        self.monitor.record(event)
+        if self._listener:
+            self._listener(event)
+
+    def start(self) -> None:
+        try:
+            self._registration = Registration(self._wanted_name, self._serve)
+            self.monitor.set(name=self._registration.name)
+        except TplocalError as error:
+            message = f"tplocal ps, attach and stop will not find this launch. {error.message}"
+            self._record(Notice(Problem(error.code, "warning", message, error.remedy)))
+        self.session.start()
+
+    def close(self) -> None:
+        """Stop the ranks, and give those who watch a moment to hear of it."""
+        self.session.stop()
+        if self._registration:
+            self._registration.close()
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        for handler in list(self._handlers):
+            handler.join(max(0.0, deadline - time.monotonic()))
+        self.monitor.close()
+
+    def connect(self) -> socket.socket:
+        """A connection from inside this process."""
+        ours, theirs = socket.socketpair()
+        self._serve(ours)
+        return theirs
+
+    def status(self) -> Status:
+        try:
+            return self.monitor.status(self.session.requests)
+        except TplocalError:
+            return self.monitor.status(None)
+
+    def _serve(self, connection: socket.socket) -> None:
+        handler = threading.Thread(target=self._handle, args=(connection,), name="tplocal-client", daemon=True)
+        handler.start()
+        self._handlers = {each for each in self._handlers if each.is_alive()} | {handler}
+
+    def _handle(self, connection: socket.socket) -> None:
+        with connection, suppress(PeerGoneError, OSError, msgspec.DecodeError):
+            channel: Channel[Request] = Channel(connection, Request)
+            match channel.receive():
+                case Describe():
+                    channel.send(Update(self.status()))
+                case Watch():
+                    self._send_updates(channel)
+                case Ask() as ask:
+                    answer(self.session, ask, channel)
+                case Stop():
+                    self.session.stop()
+                    channel.send(Update(self.status()))
+            connection.shutdown(socket.SHUT_RDWR)  # wakes any thread that still reads it
+
+    def _send_updates(self, channel: Channel[Request]) -> None:
+        sent, count = None, 0
+        while True:
+            status = self.status()
+            lines, count = self.monitor.lines_after(count, _LINES_PER_UPDATE)
+            if lines or status != sent:
+                channel.send(Update(sent := status, lines))
+            if not status.ended:
+                channel.receive_ready()  # raises once the watcher has left
+                time.sleep(_UPDATE_SECONDS)
+            elif not lines:
+                return

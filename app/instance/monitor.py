@@ -1,0 +1,138 @@
+"""Fold a session's events into its present status, and keep the end of its logs."""
+
+import os
+import threading
+import time
+from collections import deque
+from itertools import islice
+from typing import Any
+
+from msgspec.structs import replace
+
+from tplocal.app.instance.protocol import Failure, RankStatus, Status, Transfer
+from tplocal.app.wording import device_name, layout_summary
+from tplocal.core.dispatch import Dispatcher
+from tplocal.core.events import DownloadProgress, Event, LogLine, Notice, Planned, RankProgress, StateChanged
+from tplocal.core.hardware.readings import Gauges, Reading
+from tplocal.core.plan.plan import Plan
+
+KEPT_LINES = 10_000
+_SAMPLE_SECONDS = 1.0
+_RATE_WINDOW_SECONDS = 5.0
+
+
+class _Rate:
+    def __init__(self) -> None:
+        self._marks: deque[tuple[float, int]] = deque()
+
+    def at(self, done: int) -> float | None:
+        now = time.monotonic()
+        self._marks.append((now, done))
+        while len(self._marks) > 2 and now - self._marks[1][0] > _RATE_WINDOW_SECONDS:
+            self._marks.popleft()
+        since, before = self._marks[0]
+        return (done - before) / (now - since) if now - since > 0.2 and done >= before else None
+
+
+class Monitor:
+    """Readings are taken only while somebody looks, so an unwatched instance stays idle."""
+
+    def __init__(self, model: str) -> None:
+        self._status = Status(model=model, pid=os.getpid(), started_at=time.time())
+        self._lock = threading.RLock()
+        self._lines: deque[LogLine] = deque(maxlen=KEPT_LINES)
+        self._line_count = 0
+        self._rates: dict[int | None, _Rate] = {}  # by rank, and None for the download
+        self._plan: Plan | None = None
+        self._gauges: Gauges | None = None
+        self._sampling = threading.Lock()
+        self._sampled_at, self._sampled_tokens = 0.0, 0
+
+    def set(self, **changes: Any) -> None:
+        with self._lock:
+            self._status = replace(self._status, **changes)
+
+    def record(self, event: Event) -> None:
+        with self._lock:
+            match event:
+                case LogLine():
+                    self._lines.append(event)
+                    self._line_count += 1
+                case Planned(plan):
+                    self._plan, self._gauges = plan, Gauges(plan.machine.cpus)
+                    ranks = tuple(
+                        RankStatus(
+                            device=device_name(rank.gpu),
+                            planned_bytes=rank.memory.total,
+                            gpu_uuid=rank.gpu.uuid if rank.gpu else None,
+                        )
+                        for rank in plan.layout.ranks
+                    )
+                    self.set(layout=layout_summary(plan), context=plan.layout.context, ranks=ranks)
+                case DownloadProgress(done, total):
+                    self.set(download=self._transfer(None, done, total))
+                case RankProgress():
+                    self._advance(event)
+                case Notice(problem):
+                    self.set(notices=(*self._status.notices, problem))
+                case StateChanged(state, error):
+                    failure = Failure(error.problem, error.evidence, error.log_path) if error else None
+                    self.set(state=state, failure=failure, download=None)
+                    if self._status.ended:
+                        ended = (replace(rank, phase="ended", loading=None) for rank in self._status.ranks)
+                        ranks = tuple(replace(rank, reading=Reading()) for rank in ended)
+                        self.set(ranks=ranks, load=None, tokens_per_second=0.0)
+
+    def _transfer(self, source: int | None, done: int, total: int) -> Transfer:
+        return Transfer(done, total, self._rates.setdefault(source, _Rate()).at(done))
+
+    def _advance(self, progress: RankProgress) -> None:
+        ranks = list(self._status.ranks)
+        if ranks[progress.rank].phase != progress.phase:
+            pid = f" (pid {progress.pid})" if progress.phase == "starting" else ""
+            self.record(LogLine(progress.rank, "info", progress.phase + pid))
+        loading = self._transfer(progress.rank, progress.done, progress.total) if progress.total else None
+        one_process = self._plan is not None and self._plan.layout.layerwise
+        for place in range(len(ranks)) if one_process else [progress.rank]:
+            ranks[place] = replace(ranks[place], pid=progress.pid, phase=progress.phase, loading=loading)
+        self.set(ranks=tuple(ranks))
+
+    def lines_after(self, count: int, most: int) -> tuple[list[LogLine], int]:
+        """The lines that follow the first `count`, as far as they are kept, and the count with them."""
+        with self._lock:
+            first_kept = self._line_count - len(self._lines)
+            start = max(0, count - first_kept)
+            lines = list(islice(self._lines, start, start + most))
+            return lines, first_kept + start + len(lines)
+
+    def status(self, requests: Dispatcher | None) -> Status:
+        # Not under the other lock: a slow driver must not hold up the supervisor's events.
+        with self._sampling:
+            if (elapsed := time.monotonic() - self._sampled_at) >= _SAMPLE_SECONDS and not self._status.ended:
+                self._sample(requests, elapsed)
+        if requests:
+            return replace(self._status, load=requests.load, first_token_seconds=requests.first_token_seconds)
+        return self._status
+
+    def _sample(self, requests: Dispatcher | None, elapsed: float) -> None:
+        if not (self._plan and self._gauges):
+            return
+        tokens = requests.generated_tokens if requests else 0
+        # After a time without a watcher, the mean since the last sample would say little about now.
+        rate = (tokens - self._sampled_tokens) / elapsed if elapsed < 3 * _SAMPLE_SECONDS else 0.0
+        self._sampled_at, self._sampled_tokens = time.monotonic(), tokens
+        gpus = [rank.gpu for rank in self._plan.layout.ranks]
+        readings = [
+            self._gauges.read(rank.pid, gpu, gpus.count(gpu)) if rank.pid else Reading()
+            for rank, gpu in zip(self._status.ranks, gpus, strict=True)
+        ]
+        with self._lock:
+            if not self._status.ended:
+                pairs = zip(self._status.ranks, readings, strict=True)
+                ranks = tuple(replace(rank, reading=reading) for rank, reading in pairs)
+                self.set(ranks=ranks, tokens_per_second=rate, sample=self._status.sample + 1)
+
+    def close(self) -> None:
+        with self._sampling:
+            if self._gauges:
+                self._gauges.close()

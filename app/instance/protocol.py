@@ -1,0 +1,101 @@
+"""What crosses an instance's socket. A connection carries one request and the replies to it.
+
+An instance may be older or newer than its client, so fields are only ever added, and with a default.
+"""
+
+from typing import Any
+
+from msgspec import Struct, field
+
+from tplocal.core.errors import Problem
+from tplocal.core.events import LogLine, State
+from tplocal.core.hardware.readings import Reading
+from tplocal.core.messages import Load
+
+
+class Describe(Struct, tag=True):
+    """Gets one `Update`, without log lines."""
+
+
+class Watch(Struct, tag=True):
+    """Gets an `Update` at every change, until the launch has ended."""
+
+
+class Ask(Struct, tag=True):
+    """Gets `Said` many times, then `Answered`. It waits for the model. Shutting the sending side cancels it."""
+
+    messages: list[dict[str, str]]
+    sampling: dict[str, Any]
+
+
+class Stop(Struct, tag=True):
+    """Gets one `Update`, when no rank is left."""
+
+
+Request = Describe | Watch | Ask | Stop
+
+
+class Transfer(Struct, frozen=True):
+    done_bytes: int
+    total_bytes: int
+    bytes_per_second: float | None = None
+
+
+class RankStatus(Struct, frozen=True, kw_only=True):
+    device: str
+    planned_bytes: int
+    gpu_uuid: str | None = None
+    pid: int | None = None
+    phase: str = "waiting"
+    loading: Transfer | None = None
+    reading: Reading = field(default_factory=Reading)
+
+
+class Failure(Struct, frozen=True):
+    problem: Problem
+    evidence: str = ""
+    log_path: str | None = None
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    model: str
+    name: str = ""
+    pid: int = 0
+    headless: bool = False
+    started_at: float = 0.0  # since the epoch
+    state: State = "new"
+    layout: str = ""
+    context: int = 0
+    api_url: str = ""
+    download: Transfer | None = None
+    ranks: tuple[RankStatus, ...] = ()
+    sample: int = 0  # rises with every new set of readings
+    tokens_per_second: float = 0.0  # of all requests together
+    first_token_seconds: float | None = None
+    load: Load | None = None
+    notices: tuple[Problem, ...] = ()
+    failure: Failure | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ("failed", "stopped")
+
+
+class Update(Struct, tag=True):
+    status: Status
+    lines: list[LogLine] = []
+
+
+class Said(Struct, tag=True):
+    reasoning: str
+    text: str
+    used_tokens: int  # of the context
+
+
+class Answered(Struct, tag=True):
+    figures: str = ""
+    left_out: int = 0  # the oldest exchanges, which did not fit the context
+    problem: Problem | None = None
+
+
+Reply = Update | Said | Answered

@@ -1,0 +1,55 @@
+"""The process's entry point: signals, and how a failure becomes an exit status."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from tplocal.core.errors import StoppedError, TplocalError
+
+
+class _StopRequested(BaseException):
+    """Not an `Exception`, since a signal can raise it inside any `except Exception`."""
+
+
+def _request_stop(number: int, frame: object) -> NoReturn:
+    raise _StopRequested(number)
+
+
+def _run() -> None:
+    if sys.argv[1:]:
+        from tplocal.app.cli import app
+
+        app(prog_name="tplocal")
+    else:
+        # With nothing to parse, importing Typer would only delay the first paint.
+        from tplocal.app.terminal_app import run_terminal_app
+        from tplocal.core.settings import environment_options, parse_settings
+
+        run_terminal_app(parse_settings(environment_options()))
+
+
+def main() -> None:
+    if sys.stdin is None:
+        sys.stdin = Path(os.devnull).open()  # noqa: SIM115 (it stays open)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # respect nohup
+            signal.signal(number, _request_stop)
+    try:
+        _run()
+    except _StopRequested as stop:
+        # For these two commands, 0 is a verdict.
+        sys.exit(128 + stop.args[0] if sys.argv[1:2] in (["doctor"], ["plan"]) else 0)
+    except StoppedError:
+        pass
+    except TplocalError as error:
+        from tplocal.app.console import print_failure
+
+        print_failure(error)
+        sys.exit(error.exit_status)
+    except OSError as error:
+        # Python flushes stdout once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            sys.exit(f"Error: {error}")

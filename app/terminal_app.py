@@ -1,0 +1,41 @@
+"""Run the terminal app, and leave nothing running behind it."""
+
+import gc
+import io
+import sys
+from typing import Any
+
+from tplocal.core.errors import InputError
+from tplocal.core.settings import Settings
+
+# Each time the event loop wakes it waits this long for any busy thread, and a key takes several wakings.
+_THREAD_SWITCH_SECONDS = 0.0005
+
+
+class _Screen(io.FileIO):
+    """Textual's writer thread dies at a failed write, and the app then waits for it for ever, holding the cards."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:  # the terminal was closed
+            return len(data)
+
+
+def run_terminal_app(settings: Settings, **options: Any) -> None:
+    # Textual draws on stderr.
+    if not all(stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)):
+        raise InputError("The terminal app needs a terminal.", "In a script, use tplocal serve or tplocal chat.")
+
+    gc.disable()  # until the first paint: start-up makes many objects and no garbage
+    from tplocal.app.tui.app import TplocalApp
+
+    sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
+    screen = io.BufferedWriter(_Screen(sys.stderr.fileno(), "w", closefd=False))
+    sys.stderr = sys.__stderr__ = io.TextIOWrapper(screen, "utf-8", "replace", line_buffering=True)  # type: ignore[misc]
+    application = TplocalApp(settings, **options)
+    try:
+        application.run()
+    finally:
+        application.shut_down()
+    sys.exit(application.return_code or 0)

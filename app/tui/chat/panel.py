@@ -1,0 +1,275 @@
+"""The chat: sending, stopping, redoing and keeping a conversation."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import ClassVar
+
+from rich.text import Text
+from textual import on, work
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.containers import Vertical
+
+from tplocal.app.conversations.conversation import Exchange
+from tplocal.app.conversations.store import ConversationFile
+from tplocal.app.instance.protocol import Answered, Ask, Said, Status
+from tplocal.app.tui.background import in_background
+from tplocal.app.tui.chat.dialogs import ChatSettings, conversation_chooser
+from tplocal.app.tui.chat.input import ChatInput
+from tplocal.app.tui.chat.transcript import Note, Transcript, Turn
+from tplocal.app.tui.dialogs import titled
+from tplocal.app.tui.link import Call, Connect
+from tplocal.app.tui.meters import bar, strain
+from tplocal.app.tui.page import Page, command
+from tplocal.core.errors import InputError
+from tplocal.core.text.printable import printable
+from tplocal.core.units import counted
+
+# A crash loses at most this much of a reply.
+_SAVE_SECONDS = 1.0
+_NEED_A_TURN = ("regenerate", "edit", "copy", "fold", "export")
+
+
+class ChatPanel(Vertical):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        command("escape", "cancel", "Cancel", "Stop the reply, or the editing"),
+        command("ctrl+n", "new", "New", "Start a new conversation"),
+        command("ctrl+o", "open", "Open", "Reopen or delete a saved conversation"),
+        command("ctrl+r", "regenerate", "", "Regenerate the reply"),
+        command("ctrl+g", "edit", "", "Edit the question"),
+        command("ctrl+y", "copy", "", "Copy the reply"),
+        command("ctrl+f", "fold", "", "Fold or unfold the reasoning"),
+        command("ctrl+up", "earlier", "", "Pick an earlier turn to copy, edit or regenerate"),
+        command("ctrl+down", "later", "", "Pick a later turn"),
+        command("ctrl+t", "settings", "", "Set the system prompt and the sampling"),
+        command("f7", "export", "", "Export the conversation as Markdown"),
+        command("pageup", "page_back", "", "Scroll the conversation back"),
+        command("pagedown", "page_on", "", "Scroll the conversation on"),
+    ]
+
+    def __init__(self, connect: Connect) -> None:
+        super().__init__(classes="has-commands")
+        self.connect = connect
+        self.file = ConversationFile()
+        self._status = Status(model="")
+        self._transcript, self._box = Transcript(), ChatInput()
+        self._call: Call | None = None
+        self._notes: list[tuple[int, Note]] = []  # each with the number of exchanges before it
+        self._unfolded: dict[int, bool] = {}  # where the user has chosen
+        self._picked: int | None = None
+        self._editing: tuple[int, str] | None = None  # the exchange, and the draft that it displaced
+        self._save_failed = False
+
+    def compose(self) -> ComposeResult:
+        yield titled(Vertical(self._transcript, classes="panel"), "Chat")
+        yield self._box
+
+    @property
+    def _exchanges(self) -> list[Exchange]:
+        return self.file.conversation.exchanges
+
+    @property
+    def _page(self) -> Page:
+        return self.query_ancestor(Page)
+
+    def show(self, status: Status) -> None:
+        before, self._status = self._status, status
+        if (status.state, status.context) != (before.state, before.context):
+            self._redraw()
+
+    def note(self, text: str, style: str) -> None:
+        # A restart repeats its notices.
+        self._notes = [entry for entry in self._notes if entry[1].text != text]
+        self._notes.append((len(self._exchanges) - (self._call is not None), Note(text, style)))
+        self._redraw()
+
+    def _redraw(self) -> None:
+        self._redraw_transcript()
+        used, context = max((each.used_tokens for each in self._exchanges[-2:]), default=0), self._status.context
+        share = used / max(1, context)
+        meter = Text.assemble("context ", bar(share, 8, strain(share)), f" {used:,} of {context:,}")
+        self._box.border_subtitle = meter if context else None
+        self._box.border_title = "Editing: Enter sends it, Esc cancels" if self._editing else None
+
+    def _redraw_transcript(self) -> None:
+        system, last = self.file.conversation.system, len(self._exchanges) - 1
+        items: list[Note | Turn] = [Note(f"System: {system}", "dim italic")] if system else []
+        for place, exchange in enumerate(self._exchanges):
+            items += [note for before, note in self._notes if before == place]
+            under_way = self._call is not None and place == last
+            activity = "" if not under_way else "…" if self._status.state == "ready" else "Waiting for the model…"
+            unfolded = self._unfolded.get(place, under_way and not exchange.answer)
+            items.append(Turn(place, exchange, activity, unfolded, place == self._picked))
+        self._transcript.show([*items, *(note for before, note in self._notes if before > last)])
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "cancel":
+            return bool(self._call or self._editing or self._picked is not None)
+        if action in ("new", "open") and self._editing:
+            return False
+        if action in ("new", "open", "regenerate", "edit") and self._call:
+            return False
+        return bool(self._exchanges) or action not in _NEED_A_TURN
+
+    @on(ChatInput.Sent)
+    def _send(self, message: ChatInput.Sent) -> None:
+        if self._call:
+            self._page.tell("Wait for the reply, or stop it with Esc.")
+            return
+        place, draft = self._editing or (len(self._exchanges), "")
+        self._editing, self._box.text = None, draft
+        self._ask(message.text, place)
+
+    def _ask(self, question: str, place: int) -> None:
+        """In place of the exchange there, if there is one."""
+        if place < len(self._exchanges) - 1:
+            self._open(self.file.branch(place))
+            self._page.tell("This is now a branch. Ctrl+O has the conversation as it was.")
+        replaced, self._exchanges[place:] = self._exchanges[place:], [Exchange(question=question)]
+        self._picked, self._transcript.following = None, True
+        self._unfolded.pop(place, None)
+        self._call = Call(self.connect, Ask(self.file.conversation.messages(), self.file.conversation.sampling))
+        self._changed()
+        self._receive(self._call, self._exchanges[-1], replaced)
+
+    @work(group="reply")
+    async def _receive(self, call: Call, exchange: Exchange, replaced: list[Exchange]) -> None:
+        saved_at, ending = 0.0, Answered()
+        if not replaced:
+            await self._save()
+        async for reply in call:
+            if isinstance(reply, Answered):
+                ending = reply
+            elif isinstance(reply, Said):
+                exchange.reasoning += reply.reasoning
+                exchange.answer += reply.text
+                exchange.model, exchange.used_tokens = self._status.model, reply.used_tokens
+                self._redraw_transcript()
+                if time.monotonic() - saved_at > _SAVE_SECONDS and (exchange.answer or exchange.reasoning):
+                    self._redraw()
+                    await self._save()
+                    saved_at = time.monotonic()
+        exchange.figures, exchange.finished = ending.figures, True
+        if ending.problem:
+            advice = ending.problem.remedy if self._status.state == "ready" else "Ctrl+R asks again once it runs."
+            exchange.error = f"{ending.problem.message} {advice}".strip()
+        elif not ending.figures:
+            exchange.error = "The connection to the model was lost."
+        if ending.left_out:
+            exchange.figures += f" · the first {counted(ending.left_out, 'turn')} did not fit the context"
+        if replaced and not (exchange.answer or exchange.reasoning) and replaced[0].answer:
+            # An attempt that gave nothing does not cost the reply that was there.
+            self._exchanges[-1:] = replaced
+            self._page.tell(f"The earlier reply stays. {exchange.error}")
+            if exchange.question != replaced[0].question and not self._box.text:
+                self._box.text = exchange.question
+        await self._save()
+        self._call = None
+        self._changed()
+
+    async def _save(self) -> None:
+        try:
+            await in_background(self.file.save)
+            self._save_failed = False
+        except InputError as error:
+            if not self._save_failed:
+                self.note(f"This conversation is not being saved. {error.message}", "yellow")
+            self._save_failed = True
+
+    def on_unmount(self) -> None:
+        if self._call and (self._exchanges[-1].answer or self._exchanges[-1].reasoning):
+            with suppress(InputError):
+                self.file.save()
+
+    def _changed(self) -> None:
+        self._redraw()
+        self.refresh_bindings()
+
+    def _open(self, file: ConversationFile) -> None:
+        self.file, self._notes, self._unfolded, self._picked, self._editing = file, [], {}, None, None
+        self._transcript.following = True
+        self._changed()
+
+    @property
+    def _target(self) -> int:
+        return len(self._exchanges) - 1 if self._picked is None else self._picked
+
+    @on(Transcript.Clicked)
+    async def _clicked(self, click: Transcript.Clicked) -> None:
+        picked, self._picked = self._picked, click.place
+        if not self.check_action(click.action, ()):
+            self._page.tell("Wait for the reply, or stop it with Esc.")
+        elif click.place < len(self._exchanges):
+            await self.run_action(click.action)
+        self._picked = picked if picked is not None and picked < len(self._exchanges) else None
+        self._box.focus()
+        self._redraw()
+
+    def action_cancel(self) -> None:
+        if self._call:
+            self._call.cancel()
+        elif self._editing:
+            self._box.text, self._editing = self._editing[1], None
+        self._picked = None
+        self._changed()
+
+    def action_new(self) -> None:
+        self._open(self.file.branch(0))
+
+    def action_regenerate(self) -> None:
+        self._ask(self._exchanges[self._target].question, self._target)
+
+    def action_edit(self) -> None:
+        self._editing = self._target, self._editing[1] if self._editing else self._box.text
+        self._box.text = printable(self._exchanges[self._target].question)
+        self._box.move_cursor(self._box.document.end)
+        self._changed()
+
+    def action_copy(self) -> None:
+        self.app.copy_to_clipboard(printable(self._exchanges[self._target].answer))
+        self._page.tell("Copied the reply.")
+
+    def action_fold(self) -> None:
+        thinking = self._call is not None and not self._exchanges[self._target].answer
+        self._unfolded[self._target] = not self._unfolded.get(self._target, thinking)
+        self._redraw()
+
+    def _pick(self, place: int) -> None:
+        self._picked = max(0, place) if place < len(self._exchanges) and self._exchanges else None
+        if self._picked is not None:
+            self._transcript.scroll_to_turn(self._picked)
+        self._changed()
+
+    def action_earlier(self) -> None:
+        self._pick(self._target - (self._picked is not None))
+
+    def action_later(self) -> None:
+        self._pick(self._target + 1)
+
+    def action_page_back(self) -> None:
+        self._transcript.scroll_page_up(animate=False)
+
+    def action_page_on(self) -> None:
+        self._transcript.scroll_page_down(animate=False)
+
+    @work(exclusive=True, group="dialog")
+    async def action_settings(self) -> None:
+        if chosen := await self.app.push_screen_wait(ChatSettings(self.file.conversation)):
+            self.file.conversation.system, self.file.conversation.sampling = chosen
+            self._redraw()
+            await self._save()
+
+    @work(exclusive=True, group="dialog")
+    async def action_open(self) -> None:
+        try:
+            if path := await self.app.push_screen_wait(conversation_chooser()):
+                self._open(ConversationFile(path))
+        except InputError as error:
+            self._page.complain(error)
+
+    def action_export(self) -> None:
+        try:
+            self._page.tell(f"Exported to {self.file.export(Path()).absolute()}")
+        except InputError as error:
+            self._page.complain(error)

@@ -1,0 +1,142 @@
+"""The conversation on screen. It is laid out on another thread, so no reply is long enough to delay a key."""
+
+import asyncio
+import time
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import partial
+
+from rich.segment import Segment
+from rich.style import Style
+from rich.text import Text
+from textual import work
+from textual.message import Message
+
+from tplocal.app.conversations.conversation import Exchange
+from tplocal.app.literal import plain
+from tplocal.app.tui.background import in_background
+from tplocal.app.tui.chat.markdown import Canvas, GrowingMarkdown
+from tplocal.app.tui.lines_view import BLANK, Line, LinesView
+from tplocal.app.tui.pacing import Pacing
+from tplocal.core.units import counted
+
+_REDRAW_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+    style: str
+
+
+@dataclass(frozen=True)
+class Turn:
+    place: int
+    exchange: Exchange
+    activity: str  # what is awaited, while the reply is under way
+    unfolded: bool
+    picked: bool
+
+
+class _TurnPainter:
+    def __init__(self, canvas: Canvas) -> None:
+        self._canvas = canvas
+        self._reasoning = GrowingMarkdown(canvas, "dim italic", Segment("│ ", Style(dim=True)))
+        self._answer = GrowingMarkdown(canvas)
+        self._drawn: tuple[Turn, list[Line]] | None = None
+
+    def lines(self, turn: Turn) -> list[Line]:
+        if self._drawn is None or self._drawn[0] != turn:
+            self._drawn = turn, self._draw(turn)
+        return self._drawn[1]
+
+    def _draw(self, turn: Turn) -> list[Line]:
+        exchange, canvas = turn.exchange, self._canvas
+        margin = Segment("▶ " if turn.picked else "▌ ", Style(color="yellow" if turn.picked else "blue"))
+        lines = [*canvas.lines(plain(exchange.question, "bold"), margin), BLANK]
+        if exchange.reasoning:
+            label = f"{'▾' if turn.unfolded else '▸'} Reasoning, {counted(len(exchange.reasoning.split()), 'word')}"
+            lines += canvas.lines(_link(label, "fold", turn.place))
+            lines += [*(self._reasoning.lines(exchange.reasoning) if turn.unfolded else ()), BLANK]
+        lines += self._answer.lines(exchange.answer)
+        if exchange.error:
+            lines += canvas.lines(plain(exchange.error, "red"))
+        if turn.activity:
+            return [*lines, *canvas.lines(plain(turn.activity, "dim")), BLANK]
+        figures = exchange.figures if exchange.finished else "interrupted"
+        links = [_link(action, action, turn.place) for action in ("copy", "edit", "regenerate")]
+        return [*lines, *canvas.lines(Text("  ").join([*filter(None, [plain(figures, "dim")]), *links])), BLANK]
+
+
+def _link(label: str, action: str, place: int) -> Text:
+    return Text.assemble((label, Style(dim=True, meta={"@click": f"act('{action}', {place})"})))
+
+
+class Transcript(LinesView):
+    @dataclass
+    class Clicked(Message):
+        action: str
+        place: int
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._items: list[Note | Turn] = []
+        self._lines: list[Line] = []
+        self._starts: dict[int, int] = {}  # each turn's first line
+        self._outdated = asyncio.Event()
+        self._canvas = Canvas(1, dark=True)
+        self._painters: dict[int, _TurnPainter] = {}
+
+    def on_mount(self) -> None:
+        self.app.theme_changed_signal.subscribe(self, lambda theme: self._outdated.set())
+        self._keep_painting()
+
+    def on_resize(self) -> None:
+        self._outdated.set()
+
+    def show(self, items: list[Note | Turn]) -> None:
+        self._items = items
+        self._outdated.set()
+
+    def line(self, number: int) -> Line:
+        return self._lines[number]
+
+    def scroll_to_turn(self, place: int) -> None:
+        self.scroll_to(y=self._starts.get(place, 0), animate=False)
+
+    def action_act(self, action: str, place: int) -> None:
+        self.post_message(self.Clicked(action, place))
+
+    @work
+    async def _keep_painting(self) -> None:
+        while await self._outdated.wait():
+            self._outdated.clear()
+            width, dark, began = self.text_width, self.app.current_theme.dark, time.monotonic()
+            if width < 8:
+                continue
+            if (width, dark) != (self._canvas.width, self._canvas.dark):
+                self._canvas, self._painters = Canvas(width, dark=dark), {}
+            # The exchange under way changes while the other thread reads it, so that gets copies.
+            items = [
+                replace(item, exchange=copy(item.exchange)) if isinstance(item, Turn) else item for item in self._items
+            ]
+            painted = await in_background(partial(self._paint, items))
+            seconds = time.monotonic() - began
+            await Pacing.of(self).gap()
+            self._lines, self._starts = painted
+            self.set_line_count(len(self._lines))
+            # A long unfinished block is drawn afresh each time, and then gets at most half of a core.
+            await asyncio.sleep(max(_REDRAW_SECONDS, min(1.0, seconds)))
+
+    def _paint(self, items: list[Note | Turn]) -> tuple[list[Line], dict[int, int]]:
+        lines: list[Line] = []
+        starts: dict[int, int] = {}
+        for item in items:
+            if isinstance(item, Note):
+                lines += [*self._canvas.lines(plain(item.text, item.style)), BLANK]
+                continue
+            starts[item.place] = len(lines)
+            if item.place not in self._painters:
+                self._painters[item.place] = _TurnPainter(self._canvas)
+            lines += self._painters[item.place].lines(item)
+        return lines[:-1], starts

@@ -1,0 +1,121 @@
+"""Small modal questions."""
+
+from collections.abc import Callable
+from typing import ClassVar, Generic, TypeVar
+
+from rich.text import Text
+from textual import on, work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, Vertical
+from textual.screen import ModalScreen
+from textual.widget import Widget
+from textual.widgets import Button, Input, OptionList, Static
+
+from tplocal.app.literal import plain
+from tplocal.app.tui.background import in_background
+from tplocal.core.errors import TplocalError
+
+T = TypeVar("T")
+W = TypeVar("W", bound=Widget)
+
+
+def titled(widget: W, title: str, subtitle: str = "") -> W:
+    # Textual reads a title that is a string as markup.
+    widget.border_title, widget.border_subtitle = plain(title) or None, plain(subtitle) or None
+    return widget
+
+
+class Dialog(ModalScreen[T | None]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", show=False, priority=True)]
+
+
+class Confirm(Dialog[bool]):
+    AUTO_FOCUS = "#no"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("y", "dismiss(True)", show=False),
+        Binding("n", "dismiss(False)", show=False),
+        Binding("left,right", "app.focus_next", show=False),
+    ]
+
+    def __init__(self, question: str, verb: str) -> None:
+        super().__init__()
+        self._question, self._verb = question, verb
+
+    def compose(self) -> ComposeResult:
+        with titled(Vertical(classes="dialog"), self._verb, "Y confirms · Esc cancels"):
+            yield Static(plain(self._question))
+            with Horizontal(classes="buttons"):
+                yield Button(self._verb, "error", id="yes", compact=True)
+                yield Button("Cancel", id="no", compact=True)
+
+    @on(Button.Pressed)
+    def _answer(self, event: Button.Pressed) -> None:
+        self.dismiss(event.button.id == "yes")
+
+
+class AskName(Dialog[str]):
+    def __init__(self, title: str, explanation: str, value: str, check: Callable[[str], object]) -> None:
+        """`check` raises to refuse a name."""
+        super().__init__()
+        self._title, self._explanation, self._value, self._check = title, explanation, value, check
+
+    def compose(self) -> ComposeResult:
+        with titled(Vertical(classes="dialog"), self._title, "Enter saves · Esc cancels"):
+            yield Static(plain(self._explanation))
+            yield Input(self._value, classes="panel")
+            yield Static(classes="complaint")
+
+    @on(Input.Submitted)
+    def _submit(self, event: Input.Submitted) -> None:
+        try:
+            self._check(event.value.strip())
+            self.dismiss(event.value.strip())
+        except TplocalError as error:
+            self.query_one(".complaint", Static).update(plain(str(error)))
+
+
+class Choose(Dialog[T], Generic[T]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("delete,d", "delete", show=False)]
+
+    def __init__(
+        self, title: str, load: Callable[[], list[tuple[T, str, str]]], empty: str, delete: Callable[[T], None] | None
+    ) -> None:
+        """`load` gives each choice with its name and a remark, and runs off the event loop."""
+        super().__init__()
+        self._title, self._load, self._empty, self._delete = title, load, empty, delete
+        self._choices: list[tuple[T, str, str]] = []
+
+    def compose(self) -> ComposeResult:
+        keys = f"Enter opens · {'Del deletes · ' if self._delete else ''}Esc closes"
+        with titled(Vertical(classes="dialog"), self._title, keys):
+            yield OptionList(classes="rows")
+            yield Static(classes="complaint")
+
+    def on_mount(self) -> None:
+        self._fill()
+
+    @work(exclusive=True)
+    async def _fill(self) -> None:
+        self._choices = await in_background(self._load)
+        rows = self.query_one(OptionList)
+        labels = [Text.assemble(plain(name, "bold"), "  ", plain(remark, "dim")) for _, name, remark in self._choices]
+        rows.set_options(labels or [plain(self._empty)])
+        rows.highlighted = 0 if labels else None
+
+    @on(OptionList.OptionSelected)
+    def _chosen(self, event: OptionList.OptionSelected) -> None:
+        self.dismiss(self._choices[event.option_index][0] if self._choices else None)
+
+    @work(group="delete")
+    async def action_delete(self) -> None:
+        place = self.query_one(OptionList).highlighted
+        if not (self._delete and self._choices and place is not None):
+            return
+        choice, name, _ = self._choices[place]
+        if await self.app.push_screen_wait(Confirm(f"Delete “{name}”? That cannot be undone.", "Delete")):
+            try:
+                self._delete(choice)
+            except TplocalError as error:
+                self.query_one(".complaint", Static).update(plain(str(error)))
+            self._fill()

@@ -1,0 +1,77 @@
+"""The two lines at the top: what runs and where to reach it, and how it is doing."""
+
+from collections import deque
+
+from rich.style import Style
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.containers import Horizontal, VerticalGroup
+from textual.widgets import Static
+
+from tplocal.app.instance.protocol import Status, Transfer
+from tplocal.app.literal import plain
+from tplocal.app.tui.meters import bar, sparkline
+from tplocal.app.tui.page import WIDE_CELLS
+from tplocal.core.units import format_bytes, format_seconds
+
+_STATE_STYLES = {"ready": "bold green", "failed": "bold red", "stopped": "bold"}
+_LONGEST_SPARKLINE = 40
+
+
+class Header(VerticalGroup):
+    def __init__(self) -> None:
+        super().__init__()
+        self._rates: deque[float] = deque(maxlen=_LONGEST_SPARKLINE)
+        self._status = Status(model="")
+        self._title, self._address, self._figures = Static(id="title"), Static(id="address"), Static(id="figures")
+
+    def compose(self) -> ComposeResult:
+        yield Horizontal(self._title, self._address, id="top")
+        yield self._figures
+
+    def on_resize(self) -> None:
+        self.show(self._status)
+
+    def show(self, status: Status) -> None:
+        if status.state != "ready":
+            self._rates.clear()
+        elif status.sample != self._status.sample:
+            self._rates.append(status.tokens_per_second)
+        self._status, roomy = status, self.size.width >= WIDE_CELLS
+        state = "Waiting" if status.state == "new" else status.state.capitalize()
+        label = (state, _STATE_STYLES.get(status.state, "bold yellow"))
+        layout = plain(f"  {status.layout}", "dim") if roomy else ""
+        self._title.update(Text.assemble(label, "  ", plain(status.model, "bold"), layout), layout=False)
+        address = plain(f" {status.api_url}" if status.state == "ready" else "")
+        address.stylize(Style.from_meta({"@click": "screen.copy_address"}), 1)
+        self._address.update(address, layout=address.cell_len != self._address.size.width)
+        self._figures.update(self._second_line(status, roomy), layout=False)
+
+    def _second_line(self, status: Status, roomy: bool) -> Text:
+        if status.download:
+            return _download(status.download, 40 if roomy else 16)
+        if status.state != "ready" or status.load is None:
+            hint = "Its memory is free." if status.ended else "Ctrl+S cancels."
+            return plain(f"{status.layout}. {hint}" if status.layout and not roomy else hint, "dim")
+        load = status.load
+        first = f"{status.first_token_seconds:.2f} s" if status.first_token_seconds is not None else "-"
+        cache = load.held_pages / max(1, load.total_pages)
+        return Text.assemble(
+            sparkline(self._rates, max(self._rates, default=0), self.size.width // 5 if roomy else 8),
+            (f" {status.tokens_per_second:.0f}", "bold"),
+            (" tok/s  first token ", "dim"),
+            (first, "bold"),
+            ("  cache ", "dim"),
+            Text.assemble(bar(cache, 10), " ") if roomy else "",
+            (f"{cache:.0%}", "bold"),
+            (f"  {load.running}", "bold"),
+            (" running  ", "dim"),
+            (str(load.waiting), "bold"),
+            (" queued", "dim"),
+        )
+
+
+def _download(transfer: Transfer, width: int) -> Text:
+    done, total, rate = transfer.done_bytes, transfer.total_bytes, transfer.bytes_per_second
+    pace = f" at {format_bytes(rate)}/s, {format_seconds((total - done) / rate)} left" if rate else ""
+    return Text.assemble(bar(done / max(1, total), width), f" {format_bytes(done)} of {format_bytes(total)}{pace}")

@@ -1,0 +1,191 @@
+"""The ranks' logs, filtered by rank and level, searched and followed."""
+
+import asyncio
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import ClassVar, get_args
+
+from rich.cells import chop_cells
+from rich.segment import Segment
+from rich.style import Style
+from textual import on, work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Vertical
+from textual.widgets import Input
+
+from tplocal.app.instance.monitor import KEPT_LINES
+from tplocal.app.tui.dialogs import titled
+from tplocal.app.tui.lines_view import Line, LinesView
+from tplocal.app.tui.pacing import Pacing
+from tplocal.core.events import Level, LogLine
+from tplocal.core.text.printable import printable
+
+_LEVELS: tuple[Level, ...] = get_args(Level)
+_STYLES = {"info": Style(), "warning": Style(color="yellow"), "error": Style(color="red")}
+_MARGIN, _MATCH = Style(dim=True), Style(reverse=True)
+_SIGNS = {"info": " ", "warning": "W", "error": "E"}  # for eyes and terminals without colour
+_LEVEL_TITLES = {"info": "", "warning": "warnings and errors", "error": "errors"}
+_MARGIN_CELLS = 4
+# In a flood every row is new at each redraw, and nobody reads faster than this.
+_REDRAW_SECONDS = 0.3
+
+# A line, the part of it that one row shows, and whether that is its first.
+_Row = tuple[LogLine, str, bool]
+
+
+class _LogView(LinesView):
+    def __init__(self) -> None:
+        super().__init__()
+        self.rows: deque[_Row] = deque(maxlen=2 * KEPT_LINES)
+        self.sought = ""
+
+    def line(self, number: int) -> Line:
+        line, part, first = self.rows[number]
+        return _row(line.rank if first else None, line.level, part, self.sought)
+
+    def extend(self, lines: Iterable[LogLine]) -> None:
+        width = max(10, self.text_width - _MARGIN_CELLS)
+        rows = [(line, part, not place) for line in lines for place, part in enumerate(_wrapped(line.text, width))]
+        dropped = max(0, len(self.rows) + len(rows) - (self.rows.maxlen or 0))
+        self.rows.extend(rows)
+        if dropped and not self.following:  # what is being read stays where it is
+            self.scroll_to(y=max(0, self.scroll_offset.y - dropped), animate=False, immediate=True)
+        self.set_line_count(len(self.rows))
+
+    def watch_scroll_y(self, old_value: float, new_value: float) -> None:
+        was_following = self.following
+        super().watch_scroll_y(old_value, new_value)
+        if was_following != self.following:
+            self.query_ancestor(LogPanel).retitle()
+
+
+@lru_cache(256)
+def _row(rank: int | None, level: Level, part: str, sought: str) -> Line:
+    margin, style = "" if rank is None else f"{rank:<2}{_SIGNS[level]}", _STYLES[level]
+    # Every second piece is a match.
+    pieces = re.split(f"(?i)({re.escape(sought)})", part) if sought else [part]
+    segments = (Segment(printable(text), style + _MATCH if at % 2 else style) for at, text in enumerate(pieces))
+    return (Segment(margin.ljust(_MARGIN_CELLS), _MARGIN), *segments)
+
+
+def _wrapped(text: str, width: int) -> Iterator[str]:
+    """Far quicker than textwrap, which matters in a flood."""
+    text = text.expandtabs(4)
+    if not text.isascii():
+        yield from chop_cells(text, width)
+        return
+    while len(text) > width:
+        cut = text.rfind(" ", width // 2, width) + 1 or width
+        yield text[:cut]
+        text = text[cut:]
+    yield text
+
+
+class LogPanel(Vertical):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("r", "next_rank", "Rank"),
+        Binding("l", "next_level", "Level"),
+        Binding("slash", "search", "Search"),
+        Binding("f", "follow", "Follow"),
+        Binding("escape", "leave", "Back"),
+    ]
+
+    def __init__(self) -> None:
+        super().__init__(classes="panel")
+        self.ranks = 0
+        self.view = _LogView()
+        self._search = Input(placeholder="Show only lines with this text", compact=True)
+        self._kept: deque[LogLine] = deque(maxlen=KEPT_LINES)
+        self._unshown: list[LogLine] = []
+        self._rank: int | None = None
+        self._level: Level = "info"
+        self._wrapped_at = 0  # 0 while hidden, when lines are only kept
+        self.retitle()
+
+    def compose(self) -> ComposeResult:
+        yield self.view
+        yield self._search
+
+    def add(self, lines: list[LogLine]) -> None:
+        self._kept.extend(lines)
+        if self._wrapped_at:
+            if not self._unshown:
+                self._catch_up()
+            self._unshown += lines
+
+    @work
+    async def _catch_up(self) -> None:
+        await asyncio.sleep(_REDRAW_SECONDS)
+        await Pacing.of(self).gap()
+        lines, self._unshown = self._unshown, []
+        if lines:
+            self.view.extend(self._matching(lines))
+
+    def _matching(self, lines: Iterable[LogLine]) -> Iterator[LogLine]:
+        levels, sought = _LEVELS[_LEVELS.index(self._level) :], self.view.sought.lower()
+        return (
+            line
+            for line in lines
+            if self._rank in (None, line.rank) and line.level in levels and (not sought or sought in line.text.lower())
+        )
+
+    def on_resize(self) -> None:
+        if self.size.width != self._wrapped_at:
+            self._wrapped_at = self.size.width
+            self._refilter()
+
+    def on_show(self) -> None:
+        self.on_resize()
+
+    def on_hide(self) -> None:
+        self._wrapped_at = 0
+
+    def _refilter(self) -> None:
+        self._unshown = []
+        self.view.rows.clear()
+        self.view.following = True
+        self.view.extend(self._matching(self._kept))
+        self.retitle()
+
+    def retitle(self) -> None:
+        rank = "" if self._rank is None else f"rank {self._rank}"
+        filters = ", ".join(filter(None, [rank, _LEVEL_TITLES[self._level]]))
+        titled(self, f"Logs: {filters}" if filters else "Logs", "following" if self.view.following else "paused")
+
+    def action_next_rank(self) -> None:
+        following = 0 if self._rank is None else self._rank + 1
+        self._rank = following if following < self.ranks else None
+        self._refilter()
+
+    def action_next_level(self) -> None:
+        self._level = _LEVELS[(_LEVELS.index(self._level) + 1) % len(_LEVELS)]
+        self._refilter()
+
+    def action_follow(self) -> None:
+        self.view.following = not self.view.following
+        self.view.set_line_count(len(self.view.rows))
+        self.retitle()
+
+    def action_search(self) -> None:
+        self._search.display = True
+        self._search.focus()
+
+    @on(Input.Changed)
+    def _searched(self, event: Input.Changed) -> None:
+        self.view.sought = event.value
+        self._refilter()
+
+    @on(Input.Submitted)
+    def _keep_search(self) -> None:
+        self._search.display = bool(self._search.value)
+        self.view.focus()
+
+    async def action_leave(self) -> None:
+        if self._search.display:
+            self._search.clear()
+            self._keep_search()
+        else:
+            await self.run_action("screen.logs")

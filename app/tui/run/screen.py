@@ -1,0 +1,182 @@
+"""A launch as it happens: its state, ranks, logs and errors, and the chat."""
+
+from typing import ClassVar
+
+from msgspec.structs import replace
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.containers import Container
+from textual.geometry import Size
+from textual.widgets import Footer
+
+from tplocal.app.instance.protocol import Failure, Status, Stop, Update, Watch
+from tplocal.app.tui.chat.panel import ChatPanel
+from tplocal.app.tui.dialogs import Confirm
+from tplocal.app.tui.link import Call, Connect
+from tplocal.app.tui.pacing import Pacing
+from tplocal.app.tui.page import Page, command
+from tplocal.app.tui.requests import Relaunch, ShowSetup
+from tplocal.app.tui.run.error_panel import ErrorPanel
+from tplocal.app.tui.run.header import Header
+from tplocal.app.tui.run.log_panel import LogPanel
+from tplocal.app.tui.run.rank_panel import RankPanel
+from tplocal.app.wording import problem_text
+from tplocal.core.errors import Fix, Problem
+from tplocal.core.settings import as_flags
+
+# With more ranks than this, a short terminal gives their lines to the chat once they are ready.
+_RANKS_ON_A_SHORT_SCREEN = 3
+_GONE = Problem("gone", "error", "The instance is gone without a word, so it was probably killed.", "See: tplocal ps")
+
+
+class RunScreen(Page):
+    AUTO_FOCUS = "ChatInput"
+    CAN_RELAUNCH: ClassVar[bool]
+    INTRODUCTION = (
+        "Type a message and press Enter. One that is sent while the model loads waits for it. Conversations are saved "
+        "as they go. Other programs reach the model at the address at the top.\n\n"
+        "A rank is the process that runs one card's part of the model. The cache holds the conversations that are "
+        "being answered. Drag over text to select it, and copy it with Ctrl+C."
+    )
+    PLAIN_KEYS: ClassVar[dict[str, str]] = {
+        "enter, ctrl+j": "Send; start a new line",
+        "r, l, /, f": "In the logs: filter by rank, by level, by text; follow",
+    }
+    BINDINGS: ClassVar[list[BindingType]] = [
+        command("f2", "ranks", "Ranks", "Show or hide the ranks"),
+        command("f3", "logs", "Logs", "Show the logs in full, or go back"),
+        command("f8", "copy_address", "", "Copy the address of the API"),
+    ]
+
+    def __init__(self, connect: Connect) -> None:
+        super().__init__()
+        self.status = Status(model="")
+        self._connect = connect
+        self._ranks_wanted: bool | None = None  # None leaves it to the room there is
+        self._header, self._ranks, self._logs = Header(), RankPanel(), LogPanel()
+        self._errors = ErrorPanel(can_relaunch=self.CAN_RELAUNCH)
+        self._chat = ChatPanel(connect)
+
+    def compose(self) -> ComposeResult:
+        yield from (self._header, self._errors, self._ranks)
+        yield Container(self._chat, self._logs, id="body")
+        yield Footer()
+
+    def on_mount(self) -> None:
+        self._watch()
+
+    def _fit(self, size: Size) -> None:
+        super()._fit(size)
+        if self.is_mounted:
+            self._place_ranks()
+
+    def follow(self, connect: Connect) -> None:
+        """Turn to another launch. The conversation and the logs stay."""
+        self._connect = self._chat.connect = connect
+        self._show(Status(model=self.status.model))
+        self._watch()
+
+    @work(exclusive=True, group="watch")
+    async def _watch(self) -> None:
+        async for reply in Call(self._connect, Watch()):
+            if isinstance(reply, Update):
+                if reply.status.sample != self.status.sample:
+                    await Pacing.of(self).gap()
+                if reply.status != self.status:
+                    self._show(reply.status)
+                if reply.lines:
+                    self._logs.add(reply.lines)
+        if not self.status.ended:
+            self._show(replace(self.status, state="failed", ranks=(), failure=Failure(_GONE)))
+
+    def _show(self, status: Status) -> None:
+        before, self.status = self.status, status
+        self._header.show(status)
+        self._ranks.show(status)
+        self._logs.ranks = len(status.ranks)
+        self._chat.show(status)
+        for problem in status.notices[len(before.notices) :]:
+            offer = f" F6 relaunches with {as_flags(problem.fix)}." if problem.fix and self.CAN_RELAUNCH else ""
+            self._chat.note(problem_text(problem) + offer, "dim" if problem.severity == "info" else "yellow")
+        if status.failure != before.failure:
+            self._errors.show(status.failure)
+        if (status.state, len(status.ranks)) != (before.state, len(before.ranks)):
+            self._place_ranks()
+            self.refresh_bindings()
+
+    def _place_ranks(self) -> None:
+        status = self.status
+        crowded = self.has_class("-short") and status.state == "ready" and len(status.ranks) > _RANKS_ON_A_SHORT_SCREEN
+        wanted = not crowded if self._ranks_wanted is None else self._ranks_wanted
+        self._ranks.display = bool(status.ranks) and not status.ended and wanted
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        status = self.status
+        possible = {"stop": not status.ended, "ranks": not status.ended, "copy_address": bool(status.api_url)}
+        return possible.get(action, True)
+
+    def action_ranks(self) -> None:
+        self._ranks_wanted = not self._ranks.display
+        self._place_ranks()
+
+    def action_logs(self) -> None:
+        showing = not (self.has_class("-logs") or self._logs.has_focus_within)
+        self.set_class(showing, "-logs")
+        (self._logs.view if showing else self.query_one("ChatInput")).focus()
+
+    def action_copy_address(self) -> None:
+        self.app.copy_to_clipboard(self.status.api_url)
+        self.tell(f"Copied {self.status.api_url}")
+
+    async def _stop(self) -> None:
+        async for _ in Call(self._connect, Stop()):
+            pass
+
+
+class LaunchedScreen(RunScreen):
+    CAN_RELAUNCH = True
+    BINDINGS: ClassVar[list[BindingType]] = [
+        command("f4", "setup", "Setup", "Change the model or its settings; it runs on until you launch"),
+        command("f5", "restart", "", "Restart the model"),
+        command("f6", "fix", "", "Apply the remedy and relaunch"),
+        command("ctrl+s", "stop", "Stop", "Stop the model, or cancel its launch"),
+        command("ctrl+q", "app.quit", "Quit", "Stop the model and quit"),
+    ]
+
+    @property
+    def _fix(self) -> Fix:
+        problems = [self.status.failure.problem] if self.status.failure else self.status.notices
+        return next((problem.fix for problem in reversed(problems) if problem.fix), ())
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return bool(self._fix) if action == "fix" else super().check_action(action, parameters)
+
+    def action_setup(self) -> None:
+        self.post_message(ShowSetup())
+
+    def action_restart(self) -> None:
+        self.post_message(Relaunch())
+
+    def action_fix(self) -> None:
+        self.post_message(Relaunch(self._fix))
+
+    @work(group="stop")
+    async def action_stop(self) -> None:
+        if self.status.state != "ready":
+            self.action_setup()
+        await self._stop()
+
+
+class AttachedScreen(RunScreen):
+    CAN_RELAUNCH = False
+    BINDINGS: ClassVar[list[BindingType]] = [
+        command("ctrl+s", "stop", "Stop", "Stop the instance"),
+        command("ctrl+q", "app.quit", "Detach", "Detach, and leave the instance running"),
+    ]
+
+    @work(exclusive=True, group="stop")
+    async def action_stop(self) -> None:
+        question = f"Stop {self.status.name}? Its API ends with it. Ctrl+Q leaves it running."
+        if await self.app.push_screen_wait(Confirm(question, "Stop")):
+            await self._stop()

@@ -1,0 +1,1 @@
+"""The screen on which cards, a model and settings are chosen."""

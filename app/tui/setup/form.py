@@ -1,0 +1,98 @@
+"""The settings, each explained in plain words while it has the focus."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from textual import on
+from textual.app import ComposeResult
+from textual.containers import Grid, Vertical
+from textual.events import DescendantFocus
+from textual.message import Message
+from textual.widgets import Input, Label, Select, Static
+
+from tplocal.app.literal import plain
+from tplocal.app.tui.dialogs import titled
+from tplocal.core.settings import DTYPE_BYTES
+from tplocal.core.text.printable import printable
+
+
+@dataclass(frozen=True)
+class _Field:
+    label: str
+    default: str
+    meaning: str
+    choices: Mapping[str, str] | None = None  # by label, without the default
+
+
+_YES = {"yes": "True"}
+_FIELDS = {
+    "tp": _Field("Ranks", "auto", "How many cards share the model (TP). Auto takes the fastest number."),
+    "context": _Field("Context", "auto", "The longest conversation in tokens, such as 8192 or 32k."),
+    "dtype": _Field("Dtype", "auto", "The number format to compute in.", {name: name for name in DTYPE_BYTES}),
+    "cache": _Field("Cache", "auto", "Tokens of memory for all conversations together."),
+    "split": _Field("Split", "auto", "Each card's share, such as 2,1,1. Auto follows their speed."),
+    "max_batch": _Field("Batch", "32", "The most requests that are answered at once."),
+    "host": _Field("API host", "127.0.0.1", "Any address but this machine's loopback needs a key."),
+    "port": _Field("API port", "8000", "0 takes any free port."),
+    "api_key": _Field("API key", "none", "The key that other programs must send."),
+    "no_api_key": _Field("Open API", "no", "Serve beyond loopback without a key.", _YES),
+    "chat_template": _Field("Template", "the model's", "A Jinja file with another chat template."),
+    "stall_timeout": _Field("Patience", "auto", "Seconds that a rank may go without progress."),
+    "share_gpu": _Field("Share GPU", "no", "Several ranks on one card. For testing only: it is slow.", _YES),
+}
+_RESTING_HINT = "These can all stay as they are."
+
+
+class SettingsForm(Vertical):
+    class Changed(Message):
+        pass
+
+    def __init__(self) -> None:
+        super().__init__(classes="panel")
+        titled(self, "Settings")
+        self._filled: Mapping[str, str] = {}
+
+    def compose(self) -> ComposeResult:
+        with Grid():
+            for name, field in _FIELDS.items():
+                yield Label(field.label)
+                if field.choices:
+                    choices = [(field.default, ""), *field.choices.items()]
+                    yield Select(choices, allow_blank=False, value=self._shown(name), id=name, compact=True)
+                else:
+                    secret = name == "api_key"
+                    yield Input(self._shown(name), placeholder=field.default, password=secret, id=name, compact=True)
+        yield Static(_RESTING_HINT, id="hint")
+
+    def _control(self, name: str) -> Input | Select[str]:
+        return self.query_one(f"#{name}", Select) if _FIELDS[name].choices else self.query_one(f"#{name}", Input)
+
+    def fill(self, options: Mapping[str, str]) -> None:
+        self._filled = options
+        for name in _FIELDS if self.is_mounted else ():
+            self._control(name).value = self._shown(name)
+
+    def _shown(self, name: str) -> str:
+        return printable(self._filled.get(name, "")).replace("\n", " ")
+
+    def on_mount(self) -> None:
+        self.call_later(self.fill, self._filled)  # it is mounted after the first paint, perhaps during a `fill`
+
+    def options(self) -> dict[str, str]:
+        """Those that are not left at their default. One that was not edited keeps its line breaks."""
+        shown = {name: str(self._control(name).value) if self.is_mounted else self._shown(name) for name in _FIELDS}
+        return {
+            name: self._filled[name] if text == self._shown(name) else text.strip()
+            for name, text in shown.items()
+            if text.strip()
+        }
+
+    @on(Input.Changed)
+    @on(Select.Changed)
+    def _edited(self, event: Message) -> None:
+        event.stop()
+        self.post_message(self.Changed())
+
+    def on_descendant_focus(self, event: DescendantFocus) -> None:
+        if field := _FIELDS.get(event.widget.id or ""):
+            self.query_one("#hint", Static).update(plain(field.meaning))

@@ -1,0 +1,187 @@
+"""A search box over the models at hand, each marked with whether it fits."""
+
+import asyncio
+from functools import partial
+from typing import ClassVar
+
+from rich.text import Text
+from textual import on, work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Vertical
+from textual.message import Message
+from textual.widgets import Input, OptionList
+
+from tplocal.app.literal import plain
+from tplocal.app.tui.background import in_background
+from tplocal.app.tui.dialogs import titled
+from tplocal.app.tui.setup.marks import Mark, mark
+from tplocal.core.checkpoint import catalog
+from tplocal.core.checkpoint.catalog import Entry
+from tplocal.core.checkpoint.resolve import EXAMPLE_MODEL
+from tplocal.core.hardware.machine import Machine
+from tplocal.core.paths import exists, expanded
+from tplocal.core.settings import Settings
+from tplocal.core.text.printable import printable
+
+_SUGGESTIONS = 3
+# Long enough that the hub is not asked at every key.
+_TYPING_SECONDS = 0.4
+_MARK_CELLS, _SIZE_CELLS, _SOURCE_CELLS = 17, 7, 10
+
+
+class ModelPicker(Vertical):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up", "move(-1)", show=False),
+        Binding("down", "move(1)", show=False),
+    ]
+
+    class Changed(Message):
+        pass
+
+    def __init__(self) -> None:
+        super().__init__(classes="panel")
+        titled(self, "Model", "↑↓ choose · Enter launches")
+        self.model = ""  # the highlighted one
+        self._pinned = False  # whether the user chose it, or it merely comes first
+        self._box = Input(placeholder="Search, or type a hub id or a folder", compact=True, id="model")
+        self._list = OptionList(classes="rows")
+        self._list.can_focus = False
+        self._at_hand: list[Entry] = []
+        self._suggested = catalog.suggested()
+        self._found: list[Entry] = []  # for the present text
+        self._shown: list[Entry] = []
+        self._marks: dict[str, Mark] = {}
+        self._fresh: set[str] = set()  # the other marks stay on screen until they are replaced
+        self._unmarked = asyncio.Event()
+        self._target: tuple[Machine, Settings] | None = None
+
+    def compose(self) -> ComposeResult:
+        yield self._box
+        yield self._list
+
+    @property
+    def entry(self) -> Entry | None:
+        return next((entry for entry in self._shown if entry.name == self.model), None)
+
+    def choose(self, model: str) -> None:
+        self.model, self._pinned = model, bool(model)
+        with self._box.prevent(Input.Changed):
+            self._box.value = printable(model)
+        self._found = []
+        self._arrange()
+        self._search(model, ask_hub=False)
+
+    def judge_by(self, machine: Machine, settings: Settings) -> None:
+        if self._target != (machine, settings):
+            self._target, self._fresh = (machine, settings), set()
+            self._mark()
+
+    @work(exclusive=True, group="at-hand")
+    async def look_around(self) -> None:
+        self._at_hand = await in_background(catalog.on_this_machine)
+        self._arrange()
+        self._mark()
+
+    def on_resize(self) -> None:
+        self._arrange()
+
+    @on(Input.Changed)
+    def _typed(self, event: Input.Changed) -> None:
+        event.stop()
+        self._pinned, self._found = False, []
+        self._arrange()
+        self._search(event.value.strip(), ask_hub=True)
+
+    @work(exclusive=True, group="search")
+    async def _search(self, text: str, *, ask_hub: bool) -> None:
+        if text:
+            self._found = await in_background(partial(catalog.in_folders, text))
+            self._arrange()
+        self._mark()
+        # A path is nobody else's business.
+        if ask_hub and len(text) > 2 and text[0] not in "./~" and not exists(expanded(text.partition("/")[0])):
+            await asyncio.sleep(_TYPING_SECONDS)
+            self._found += await in_background(partial(catalog.on_the_hub, text))
+            self._arrange()
+            self._mark()
+
+    def _mark(self) -> None:
+        self._unmarked.set()
+
+    @work
+    async def on_mount(self) -> None:
+        """One plan at a time, and none that is not on show: each competes with the keys for the interpreter."""
+        while await self._unmarked.wait():
+            wanted = self._shown if self._box.value.strip() else [*self._shown, *self._suggested]
+            entry = next((each for each in wanted if each.source != "typed" and each.name not in self._fresh), None)
+            if entry is None or self._target is None:
+                self._unmarked.clear()
+                continue
+            self._fresh.add(entry.name)
+            self._marks[entry.name] = await in_background(partial(mark, entry, *self._target))
+            self._arrange()
+
+    def _entries(self) -> list[Entry]:
+        text = self._box.value.strip()
+        if not text:
+            fitting = [entry for entry in self._suggested[:-1] if self._marks.get(entry.name, Mark()).comfortable]
+            chosen = [entry for entry in self._suggested if self._pinned and entry.name == self.model]
+            return [*self._at_hand, self._suggested[-1], *fitting[:_SUGGESTIONS], *chosen]
+        words = text.lower().split()
+        known = [entry for entry in (*self._at_hand, *self._suggested) if all(w in entry.name.lower() for w in words)]
+        matches = [*known, *self._found]
+        exact = [entry for entry in matches if entry.name == text] or [Entry(text, "typed")]
+        # A whole name means that model. Anything else is a search.
+        whole = exact[0].source != "typed" or "/" in text or exists(expanded(text))
+        return [*exact, *matches] if whole else [*matches, *exact]
+
+    def _arrange(self) -> None:
+        unique: dict[str, Entry] = {}
+        for entry in self._entries():
+            unique.setdefault(entry.name, entry)
+        self._shown = list(unique.values())
+        rows = [self._row(entry) for entry in self._shown]
+        if len(rows) == self._list.option_count:
+            for place, row in enumerate(rows):
+                self._list.replace_option_prompt_at_index(place, row)
+        else:
+            self._list.set_options(rows)
+        names = list(unique)
+        if self._pinned and self.model in names:
+            self._highlight(names.index(self.model))
+        elif self._box.value.strip():
+            self._highlight(0)
+        else:
+            runnable = (name for name in names if not self._marks.get(name, Mark()).text.startswith("✗"))
+            self._highlight(names.index(next(runnable, EXAMPLE_MODEL)))
+
+    def _highlight(self, place: int) -> None:
+        self._list.highlighted = place
+        if self.model != self._shown[place].name:
+            self.model = self._shown[place].name
+            self.post_message(self.Changed())
+
+    def _row(self, entry: Entry) -> Text:
+        judged = self._marks.get(entry.name, Mark())
+        source = {"typed": "as typed", "suggested": "quick try" if entry.name == EXAMPLE_MODEL else "suggested"}
+        remarks = [(source.get(entry.source, entry.source).ljust(_SOURCE_CELLS), "dim")]
+        if self._list.size.width >= 70:
+            remarks.append((judged.size.rjust(_SIZE_CELLS - 1) + "  ", "dim"))
+        right = Text.assemble(*remarks, (judged.text.ljust(_MARK_CELLS), judged.style))
+        room, name = max(12, self._list.size.width - right.cell_len - 2), plain(entry.name)
+        if name.cell_len > room:  # the end of a name says more than its owner or its parent folders
+            name = plain(f"…{name.plain[1 - room :]}")
+        name.truncate(room, pad=True)
+        return Text.assemble(name, " ", right)
+
+    def action_move(self, step: int) -> None:
+        self._pinned = True
+        self._highlight(min(max(0, (self._list.highlighted or 0) + step), len(self._shown) - 1))
+
+    @on(OptionList.OptionSelected)
+    def _clicked(self, event: OptionList.OptionSelected) -> None:
+        event.stop()
+        self._pinned = True
+        self._highlight(event.option_index)
+        self._box.focus()

@@ -1,0 +1,86 @@
+"""The plan for what is chosen, worked out off the event loop."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+from textual import work
+from textual.app import ComposeResult
+from textual.containers import VerticalScroll
+from textual.widgets import Static
+
+from tplocal.app.literal import plain, problem_view
+from tplocal.app.tui.background import in_background
+from tplocal.app.tui.dialogs import titled
+from tplocal.core.checkpoint.catalog import Entry
+from tplocal.core.checkpoint.checkpoint import Checkpoint
+from tplocal.core.checkpoint.resolve import resolve
+from tplocal.core.errors import Fix, Problem, TplocalError
+from tplocal.core.hardware.machine import Machine
+from tplocal.core.settings import Settings, as_flags
+
+# Long enough that a hub id is not looked up, nor a plan made, at every key.
+_LOOKUP_SECONDS, _TYPING_SECONDS = 0.3, 0.08
+
+
+class PlanPanel(VerticalScroll):
+    def __init__(self) -> None:
+        super().__init__(classes="panel")
+        titled(self, "Plan")
+        self.obstacle: Problem | None = None  # None too while the plan is being made
+        self.fix: Fix = ()
+        self._checkpoint: Checkpoint | None = None
+        self._content = Static(plain("Looking at this machine", "dim"))
+
+    def compose(self) -> ComposeResult:
+        yield self._content
+
+    def forget(self) -> None:
+        """A download since the last look changes what is still to fetch."""
+        self._checkpoint = None
+
+    def refuse(self, error: TplocalError) -> None:
+        self.workers.cancel_group(self, "plan")
+        self._show(problem_view(error.problem), [error.problem])
+
+    def follow(self, machine: Machine, settings: Settings, entry: Entry | None) -> None:
+        self.obstacle, self.fix = None, ()
+        self._plan(machine, settings, entry)
+
+    @work(exclusive=True, group="plan")
+    async def _plan(self, machine: Machine, settings: Settings, entry: Entry | None) -> None:
+        try:
+            if self._checkpoint is None or self._checkpoint.name != settings.model:
+                self._show(plain(f"Looking for {settings.model}", "dim"), [])
+                await asyncio.sleep(_LOOKUP_SECONDS)
+                self._checkpoint = await in_background(partial(resolve, settings.model))
+            else:
+                await asyncio.sleep(_TYPING_SECONDS)
+            self._show(*await in_background(partial(_planned, self._checkpoint, machine, settings)))
+        except TplocalError as error:
+            problems = [error.problem, *machine.problems]
+            views = [problem_view(problem) for problem in problems]
+            # A suggestion's dimensions are built in, so it has a plan even without the hub.
+            if entry and entry.source == "suggested" and isinstance(entry.sketch, Checkpoint):
+                with suppress(TplocalError):
+                    views[1:] = [Text(), (await in_background(partial(_planned, entry.sketch, machine, settings)))[0]]
+            self._show(Group(*views), problems)
+            if error.code in ("offline", "hub-unavailable"):
+                self.obstacle = None  # a launch asks the hub again
+
+    def _show(self, content: RenderableType, problems: list[Problem]) -> None:
+        self.obstacle = next((problem for problem in problems if problem.severity == "error"), None)
+        self.fix = next((problem.fix for problem in problems if problem.fix), ())
+        offer = [Text.assemble(("F6", "bold reverse"), plain(f" sets {as_flags(self.fix)}", "bold"))]
+        self._content.update(Group(*offer, content) if self.fix else content)
+
+
+def _planned(checkpoint: Checkpoint, machine: Machine, settings: Settings) -> tuple[RenderableType, list[Problem]]:
+    # Imported here, off the event loop and after the first paint.
+    from tplocal.app.plan_view import plan_view
+    from tplocal.core.plan.planner import make_plan
+
+    plan = make_plan(checkpoint, machine, settings)
+    return plan_view(plan), plan.problems

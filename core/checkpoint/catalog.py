@@ -1,0 +1,122 @@
+"""Models to choose from: cached, in folders, suggested and on the hub. Each is known by its config alone."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Literal
+
+from tplocal.core.checkpoint.checkpoint import CONFIG, Checkpoint
+from tplocal.core.checkpoint.files import MAX_CONFIG_BYTES, read_json
+from tplocal.core.checkpoint.hub_cache import cached_models
+from tplocal.core.checkpoint.resolve import EXAMPLE_MODEL
+from tplocal.core.checkpoint.shapes import shape_config
+from tplocal.core.errors import InputError, TplocalError
+from tplocal.core.families.registry import describe
+from tplocal.core.paths import expanded, is_file
+
+Source = Literal["cached", "folder", "suggested", "hub", "typed"]
+
+# Ungated chat models and their shapes, the most capable first.
+_SUGGESTED = {
+    "Qwen/Qwen2.5-72B-Instruct": "Qwen2.5-72B",
+    "Qwen/Qwen3-32B": "Qwen3-32B",
+    "Qwen/Qwen3-30B-A3B": "Qwen3-30B-A3B",
+    "Qwen/Qwen3-14B": "Qwen3-14B",
+    "Qwen/Qwen3-8B": "Qwen3-8B",
+    "Qwen/Qwen3-4B": "Qwen3-4B",
+    "Qwen/Qwen3-1.7B": "Qwen3-1.7B",
+    "HuggingFaceTB/SmolLM2-360M-Instruct": "SmolLM2-360M",
+    EXAMPLE_MODEL: "SmolLM2-135M",
+}
+_SEARCH_RESULTS = 12
+_FOLDER_RESULTS = 50
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    source: Source
+    read_config: Callable[[], dict[str, Any]] | None = field(default=None, compare=False)
+
+    @cached_property
+    def sketch(self) -> Checkpoint | TplocalError | None:
+        """Enough to plan with, or why it cannot run, or None if that is unknown. It may wait on the network."""
+        try:
+            config = self.read_config() if self.read_config else None
+        except TplocalError:
+            return None
+        try:
+            return Checkpoint(self.name, Path(), config, describe(config), None) if config else None
+        except TplocalError as error:
+            return error
+
+
+def suggested() -> list[Entry]:
+    return [Entry(name, "suggested", partial(shape_config, shape)) for name, shape in _SUGGESTED.items()]
+
+
+def on_this_machine() -> list[Entry]:
+    """The hub's cache, and folders in the working folder and in ~/models."""
+    entries = []
+    with suppress(OSError):
+        entries += [Entry(name, "cached", _reader(folder)) for name, folder in cached_models().items()]
+    for parent in ("./", "~/models/", *(f"{name}/" for name in _children("~/models/"))):
+        entries += in_folders(parent)
+    return entries
+
+
+def in_folders(typed: str) -> list[Entry]:
+    """The model folders whose paths begin with what was typed."""
+    names = [name for name in _children(typed) if _holds_a_model(expanded(name))]
+    return [Entry(name, "folder", _reader(expanded(name))) for name in names[:_FOLDER_RESULTS]]
+
+
+def _children(typed: str) -> list[str]:
+    parent, slash, start = typed.rpartition("/")
+    with suppress(OSError, ValueError):
+        names = sorted(path.name for path in expanded(parent + slash).iterdir())
+        return [parent + slash + name for name in names if name.startswith(start) and not name.startswith(".")]
+    return []
+
+
+def _holds_a_model(folder: Path) -> bool:
+    # Many programs have a config.json.
+    with suppress(TplocalError):
+        return is_file(folder / CONFIG) and "model_type" in read_json(folder / CONFIG)
+    return False
+
+
+def _reader(folder: Path) -> Callable[[], dict[str, Any]]:
+    return partial(read_json, folder / CONFIG)
+
+
+def on_the_hub(words: str) -> list[Entry]:
+    """The most downloaded matches. Empty when the hub is out of reach."""
+    from huggingface_hub import HfApi, constants
+
+    from tplocal.core.checkpoint.hub_http import explained
+
+    if constants.HF_HUB_OFFLINE:
+        return []
+    with suppress(TplocalError, ValueError, LookupError, TypeError), explained(words):
+        found = HfApi().list_models(
+            search=words, filter="safetensors", pipeline_tag="text-generation", sort="downloads", limit=_SEARCH_RESULTS
+        )
+        return [Entry(str(model.id), "hub", partial(_remote_config, model.id)) for model in found]
+    return []
+
+
+def _remote_config(repository: str) -> dict[str, Any]:
+    """Not through the cache, which would gain a folder for every result of every search."""
+    from huggingface_hub import hf_hub_url
+
+    from tplocal.core.checkpoint.hub_http import explained, read_range
+
+    with explained(repository), suppress(ValueError, RecursionError):
+        config = json.loads(read_range(hf_hub_url(repository, CONFIG), 0, MAX_CONFIG_BYTES))
+        if isinstance(config, dict):
+            return config
+    raise InputError(f"The {CONFIG} of {repository} is not a JSON object.")

@@ -1,0 +1,61 @@
+"""Drive the terminal app, and read its screen."""
+
+import asyncio
+import time
+from contextlib import asynccontextmanager
+from unittest import mock
+
+from textual import events
+
+from tplocal.app.tui.app import TplocalApp
+from tplocal.core.settings import Settings
+
+
+@asynccontextmanager
+async def opened(size=(120, 40), *, start=False, machine=None, attach=None, **settings):
+    app = TplocalApp(Settings(port=0, **settings), start=start, machine=machine, attach=attach)
+    try:
+        # After each key the pilot would wait up to a second for an idle process, which a launch never is.
+        with mock.patch("textual._wait.SLEEP_IDLE", 1.0):
+            async with app.run_test(size=size, notifications=True) as pilot:
+                yield app, pilot
+    finally:
+        await asyncio.to_thread(app.shut_down)
+
+
+def screen_lines(app):
+    return [strip.text.rstrip() for strip in app.screen._compositor.render_strips()]
+
+
+def screen_text(app):
+    return " ".join(" ".join(screen_lines(app)).split())
+
+
+async def until(condition, explain=str):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline, explain()
+        await asyncio.sleep(0.1)
+
+
+async def shows(app, *texts):
+    await until(lambda: all(text in screen_text(app) for text in texts), lambda: "\n".join(screen_lines(app)))
+
+
+async def hides(app, text):
+    await until(lambda: text not in screen_text(app), lambda: "\n".join(screen_lines(app)))
+
+
+async def answered(app):
+    await until(lambda: app.screen.query_one("ChatPanel").check_action("new", ()))
+
+
+async def paste(pilot, text, *keys):
+    pilot.app.post_message(events.Paste(text))
+    await pilot.pause()
+    await pilot.press(*keys)
+
+
+def place_of(app, text):
+    row, line = next((row, line) for row, line in enumerate(screen_lines(app)) if text in line)
+    return line.index(text), row

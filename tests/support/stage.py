@@ -1,0 +1,118 @@
+"""The real launcher and terminal app over scripted ranks: any number of cards, a chosen reply, a flood of logs.
+
+`python -m support.stage CARDS [ARGUMENTS OF tplocal]` runs it in a terminal.
+"""
+
+import itertools
+import math
+import os
+import sys
+import time
+from collections import deque
+from dataclasses import dataclass
+
+import pytest
+
+from support.machines import card, machine
+from tplocal.core import session
+from tplocal.core.events import LogLine, RankProgress
+from tplocal.core.hardware import discovery
+from tplocal.core.hardware.machine import Holder
+from tplocal.core.hardware.readings import Gauges, Reading
+from tplocal.core.messages import Choice, Load, Output, StepDone, Submit
+from tplocal.core.units import MIB
+
+REPLY = """<think>
+The user wants [bold]a function[/bold]. Keep it short.
+</think>
+
+## Reversing a list
+
+Use a **slice**, which leaves the `items` as they are:
+
+```python
+def backwards(items: list[int]) -> list[int]:
+    return items[::-1]  # a copy
+```
+
+1. `reversed(items)` is lazy.
+2. `items.reverse()` works in place.
+
+| Way | Copies |
+|---|---|
+| slice | yes |
+| reverse | no |
+
+"""
+
+
+@dataclass
+class Script:
+    reply: str = REPLY
+    tokens_per_second: float = 500
+    lines_per_second: float = 0
+    total_lines: float = math.inf
+    phase_seconds: float = 0
+
+
+def stage_machine(cards):
+    desktop = card(0, "3090", used_mib=1500, pcie_width=16, holders=(Holder(1, "Xorg", 1500 * MIB),))
+    gpus = [desktop, *(card(index, "3090", pcie_width=8) for index in range(1, cards))][:cards]
+    return machine(*gpus, links={(0, 1): "nvlink"} if cards > 1 else {})
+
+
+def stage(patch, cards, script):
+    def discover():
+        return stage_machine(cards)
+
+    def read(gauges, pid, gpu, sharers):
+        load = 90 + (pid + int(time.monotonic())) % 10 if script.phase_seconds else 95
+        return Reading(900 * MIB, load, 70, 310, 350) if gpu else Reading(900 * MIB, load)
+
+    patch.setattr(discovery, "discover", discover)
+    patch.setitem(session.Session.__init__.__kwdefaults__, "machine", discover)
+    patch.setattr(Gauges, "read", read)
+    patch.setattr(session, "Supervisor", lambda *parts: _ScriptedRanks(script, *parts))
+
+
+class _ScriptedRanks:
+    def __init__(self, script, plan, dispatcher, emit, on_ready, stall_timeout):
+        self.script, self.plan, self.dispatcher, self.emit, self.on_ready = script, plan, dispatcher, emit, on_ready
+        self.request, self.tokens = None, deque()
+
+    def send(self, command):
+        reply = self.dispatcher.codec.encode(self.script.reply) if isinstance(command, Submit) else []
+        self.request, self.tokens, self.due = command.id, deque([*reply, 2] if reply else []), time.monotonic()
+
+    def run(self, stop):
+        for phase, tenths in [("starting", 0), *(("loading", tenth) for tenth in range(1, 11)), ("ready", 0)]:
+            for rank, own in enumerate(self.plan.layout.ranks):
+                size = own.memory.weights
+                self.emit(RankProgress(rank, 4000 + rank, phase, size * tenths // 10, size if tenths else 0))
+            if phase != "ready" and stop.wait(self.script.phase_seconds):
+                return
+        self.dispatcher.attach(self)
+        self.on_ready()
+        began, numbers, lines = time.monotonic(), itertools.count(), 0
+        while not stop.wait(0.002):
+            while self.tokens and self.due < time.monotonic():
+                self.due += 1 / self.script.tokens_per_second
+                output = Output(self.request, Choice(self.tokens.popleft()), None if self.tokens else "stop", 0)
+                running = int(bool(self.tokens))
+                self.dispatcher.deliver(0, StepDone([output], Load(running, 0, 12 * running, 100, 0)))
+            while lines < min(self.script.total_lines, (time.monotonic() - began) * self.script.lines_per_second):
+                lines = next(numbers) + 1
+                text = f"step {lines}: NCCL INFO AllReduce opCount {lines:x} sendbuff 0x7f3a count 4096 datatype 9"
+                self.emit(LogLine(lines % self.plan.layout.tp, "info" if lines % 50 else "warning", text))
+
+
+if __name__ == "__main__":
+    from tplocal.app.main import main
+
+    script = Script(
+        reply=REPLY + REPLY.partition("</think>")[2] * int(os.environ.get("STAGE_REPEATS", 0)),
+        lines_per_second=float(os.environ.get("STAGE_LINES_PER_SECOND", 0)),
+        phase_seconds=float(os.environ.get("STAGE_PHASE_SECONDS", 0.4)),
+    )
+    stage(pytest.MonkeyPatch(), int(sys.argv.pop(1)), script)
+    main()
