@@ -26,6 +26,7 @@ async def test_a_conversation_survives_a_killed_rank(smol):
         await pilot.press("f2", "2")
         await shows(app, "TP 2 on the CPU")
         await pilot.press("enter", "ctrl+t")
+        await shows(app, "Longest reply")
         await pilot.click("#max_tokens")
         await pilot.press("7", "enter")
         await paste(pilot, "What is the capital of France?", "enter")
