@@ -16,7 +16,7 @@ _LINGER_SECONDS = 1.0
 def run_headless(settings: Settings, name: str | None = None) -> None:
     # The port is taken first, so that a clash shows before minutes of loading and not after.
     with ApiServer(settings) as server, closing(Instance(settings, name, ProgressPrinter(rank_logs=True))) as instance:
-        server.session = session = instance.session
+        server.serve(session := instance.session)
         instance.monitor.set(api_url=f"{server.url}/v1", headless=True)
         instance.start()
         session.wait_until_ready()

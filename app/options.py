@@ -43,6 +43,8 @@ _API = {
     "port": ("N", "The API's port (8000); 0 takes any free one."),
     "api_key": ("KEY", "The key that clients must send. Also read from TPLOCAL_API_KEY."),
     "no_api_key": (None, "Serve beyond loopback without a key."),
+    "cors_origins": ("LIST", "Web pages that may call the API, such as http://localhost:3000."),
+    "max_queue": ("N", "How many requests may wait (128). More get 429."),
 }
 
 

@@ -15,6 +15,7 @@ from tplocal.core.generation import Generation
 from tplocal.core.plan.plan import Plan
 from tplocal.core.session import Session
 from tplocal.core.text.printable import printable
+from tplocal.core.text.reasoning import ReasoningSplitter
 
 _PIPE_SECONDS = 5.0
 
@@ -49,17 +50,28 @@ class PlainChat:
     def answer(self, question: str) -> Generation:
         turn = {"role": "user", "content": question}
         generation = self._session.requests.converse([*self._history, turn], self._sampling)
+        splitter = ReasoningSplitter(generation.prompt_end)
+        pieces: list[str] = []
+
+        def show(reasoning: str, text: str) -> None:
+            say(reasoning, end="")
+            if text and not pieces and not generation.text.startswith(text):
+                say("")  # ends the line of the reasoning
+            # A pipe gets the exact text; a terminal must not get escape sequences.
+            print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+            pieces.extend([text] if text else [])
+
         try:
             for text in generation:
-                # A pipe gets the exact text; a terminal must not get escape sequences.
-                print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+                show(*splitter.push(text))
         except KeyboardInterrupt:
             generation.cancel()
         finally:
+            show(*splitter.push("", last=True))
             if generation.text or generation.finish_reason:
                 print(flush=True)
-        if generation.text:
-            self._history += [turn, {"role": "assistant", "content": generation.text}]
+        if pieces:
+            self._history += [turn, {"role": "assistant", "content": "".join(pieces)}]
         return generation
 
     def _interrupt_on_failure(self) -> None:

@@ -4,25 +4,32 @@ import itertools
 import queue
 import secrets
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tplocal.core.errors import InputError, TplocalError
 from tplocal.core.events import Listener, LoadChanged
 from tplocal.core.generation import Generation
 from tplocal.core.launch.process import RankProcess
-from tplocal.core.messages import Bandwidth, Cancel, Load, MeasureBandwidth, StepDone, Submit
+from tplocal.core.messages import Allow, Bandwidth, Cancel, Load, MeasureBandwidth, StepDone, Submit
 from tplocal.core.plan.plan import Plan
-from tplocal.core.sampling import parse_sampling
-from tplocal.core.text.codec import Codec, Message
+from tplocal.core.sampling import Sampling, parse_sampling
+from tplocal.core.tally import Tally
+from tplocal.core.text.codec import Codec
 from tplocal.core.text.streaming import StopScanner, TextStream
+from tplocal.core.text.tool_formats import Message
+from tplocal.core.units import ceil_div
+
+if TYPE_CHECKING:
+    from tplocal.core.text.guidance import Guide
 
 # Enough of the prompt's end for the decoder to know whether the first word takes a space.
 _PRECEDING_TOKENS = 8
-# No tokenizer packs more into a token, on average, so longer text is refused without being encoded.
-_CHARACTERS_PER_TOKEN = 256
+# Grammars are followed off the supervisor's thread, and a slow one must not keep the others waiting.
+_GRAMMAR_THREADS = 32
 
 
 class Dispatcher:
@@ -31,26 +38,25 @@ class Dispatcher:
         self.codec = codec
         self.load = Load(0, 0, 0, plan.layout.capacity.pages - 1, 0)
         self.healthy = True  # False from the first sign of trouble, before its cause is known
-        self.generated_tokens = 0
-        self.first_token_seconds: float | None = None  # of the latest request to get one
+        self.tally = Tally()
         self._emit = emit
         self._leader: RankProcess | None = None
         self._ids = itertools.count()
         self._open: dict[int, Generation] = {}
+        self._guides: dict[int, Guide] = {}
+        self._grammars = ThreadPoolExecutor(_GRAMMAR_THREADS, "tplocal-grammar")
         self._lock = threading.Lock()
         self._ended: TplocalError | None = None
         self._bandwidths: queue.SimpleQueue[tuple[int, float] | TplocalError] | None = None
 
     def complete(self, prompt: str | Sequence[int], options: Mapping[str, Any]) -> Generation:
         if isinstance(prompt, str):
-            self._check_length(len(prompt) // _CHARACTERS_PER_TOKEN, "more than ")
             prompt = self.codec.encode(prompt)
-        return self._submit(
-            [int(token) if isinstance(token, Integral) else token for token in prompt], options, continues=True
-        )
+        tokens = [int(token) if isinstance(token, Integral) else token for token in prompt]
+        return self.submit(tokens, options, continues=True)
 
     def chat(self, messages: Sequence[Message], options: Mapping[str, Any]) -> Generation:
-        return self._submit(self.codec.encode_chat(messages), options, continues=False)
+        return self.submit(self.codec.encode_chat(messages), options, continues=False)
 
     def converse(self, messages: Sequence[Message], options: Mapping[str, Any]) -> Generation:
         """A chat, or for a model without a template, a continuation of the last message."""
@@ -71,27 +77,39 @@ class Dispatcher:
         self._bandwidths = None
         return [rates[rank] for rank in sorted(rates)]
 
-    def _check_length(self, tokens: int, qualifier: str = "") -> None:
-        if tokens >= (context := self.plan.layout.context):
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
+
+    def check_tokens(self, tokens: Iterable[object], where: str) -> None:
+        vocabulary = self.plan.checkpoint.model.vocabulary
+        for token in tokens:
+            if type(token) is not int or not 0 <= token < vocabulary:
+                raise InputError(f"{where} holds the token id {token!r}; this model's run from 0 to {vocabulary - 1}.")
+
+    def _check(self, prompt: list[int], sampling: Sampling) -> None:
+        if not prompt:
+            raise InputError("The prompt is empty.")
+        if len(prompt) >= (context := self.plan.layout.context):
             longer = ", or launch with a larger --context" if context < self.plan.checkpoint.model.max_context else ""
             raise InputError(
-                f"The prompt has {qualifier}{tokens} tokens, which leaves no room for an answer "
+                f"The prompt has {len(prompt)} tokens, which leaves no room for an answer "
                 f"in the context of {context} tokens.",
                 f"Shorten it{longer}.",
                 code="context_length_exceeded",
             )
+        self.check_tokens(prompt, "The prompt")
+        self.check_tokens(sampling.logit_bias or (), "logit_bias")
+        if sampling.prompt_logprobs is not None and self.plan.layout.layerwise:
+            message = "The compatibility runner gives no logprobs for the prompt, which echo asks for."
+            raise InputError(message, code="unsupported_parameter")
 
-    def _submit(self, prompt: list[int], options: Mapping[str, Any], *, continues: bool) -> Generation:
+    def submit(
+        self, prompt: list[int], options: Mapping[str, Any], *, continues: bool, guide: "Guide | None" = None
+    ) -> Generation:
+        """With `continues`, the answer's text follows on the prompt's, and is not a message of its own."""
         sampling = parse_sampling(options, self.codec.sampling_defaults)
-        if not prompt:
-            raise InputError("The prompt is empty.")
-        self._check_length(len(prompt))
-        vocabulary = self.plan.checkpoint.model.vocabulary
-        for token in prompt:
-            if type(token) is not int or not 0 <= token < vocabulary:
-                raise InputError(
-                    f"The prompt holds the token id {token!r}; this model's run from 0 to {vocabulary - 1}."
-                )
+        self._check(prompt, sampling)
         room = self.plan.layout.context - len(prompt)
         request = Submit(
             id=next(self._ids),
@@ -99,15 +117,31 @@ class Dispatcher:
             sampling=sampling,
             seed=secrets.randbits(63) if sampling.seed is None else sampling.seed,
             max_tokens=min(sampling.max_tokens or room, room),
-            stop_tokens=frozenset() if sampling.ignore_eos else self.codec.stop_tokens,
+            # Once a grammar is complete it allows nothing but a stop token.
+            stop_tokens=frozenset() if sampling.ignore_eos and not guide else self.codec.stop_tokens,
+            allowed=self._allowed(guide) if guide else None,
         )
         stream = TextStream(self.codec.decode, prompt[-_PRECEDING_TOKENS:] if continues else ())
         generation = Generation(len(prompt), stream, StopScanner(sampling.stop), partial(self._release, request.id))
-        generation._prompt_end = self.codec.decode(prompt[-_PRECEDING_TOKENS:])
+        generation.prompt_end = self.codec.prompt_end(prompt)
         with self._lock:
             self._ready_leader().send(request)
             self._open[request.id] = generation
+            if guide:
+                self._guides[request.id] = guide
         return generation
+
+    def _allowed(self, guide: "Guide", after: int | None = None) -> bytes:
+        # A model's vocabulary is often padded beyond its tokenizer's.
+        return guide.allowed(after).ljust(ceil_div(self.plan.checkpoint.model.vocabulary, 8), b"\0")
+
+    def _follow_grammar(self, request_id: int, generation: Generation, guide: "Guide", token: int) -> None:
+        try:
+            self._ready_leader().send(Allow(request_id, self._allowed(guide, token)))
+        except TplocalError as error:
+            generation._finish(error)
+        except BaseException as error:  # a panic in llguidance is not an Exception, and must end only this request
+            generation._finish(InputError(f"The schema cannot be enforced: {error}.", code="unsupported_schema"))
 
     def _ready_leader(self) -> RankProcess:
         if self._ended or not self._leader:
@@ -116,6 +150,7 @@ class Dispatcher:
 
     def _release(self, request_id: int) -> None:
         with self._lock:
+            self._guides.pop(request_id, None)
             if self._open.pop(request_id, None) and self._leader:
                 self._leader.send(Cancel(request_id))
 
@@ -140,9 +175,9 @@ class Dispatcher:
                 generation = self._open.pop(output.id, None) if output.finish else self._open.get(output.id)
             if generation:
                 generation._receive(output)
-                self.generated_tokens += 1
-                if len(generation.tokens) == 1:
-                    self.first_token_seconds = generation.first_token_seconds
+                self.tally.count(generation)
+                if guide := self._guides.get(output.id):
+                    self._grammars.submit(self._follow_grammar, output.id, generation, guide, output.choice.token)
         if changed:
             self._emit(LoadChanged(report.load))
 
@@ -151,5 +186,6 @@ class Dispatcher:
             self._ended, abandoned, self._open = cause, self._open, {}
         for generation in abandoned.values():
             generation._finish(cause)
+        self._grammars.shutdown(wait=False, cancel_futures=True)
         if self._bandwidths:
             self._bandwidths.put(cause)

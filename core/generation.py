@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import suppress
 
 from tplocal.core.errors import TplocalError
-from tplocal.core.messages import FinishReason, Output
+from tplocal.core.messages import Choice, FinishReason, Output
 from tplocal.core.text.streaming import StopScanner, TextStream
 
 
@@ -18,10 +18,11 @@ class Generation:
         self.prompt_tokens = prompt_tokens
         self.cached_tokens = 0
         self.tokens: list[int] = []  # a stop token is among them, but not in the text
-        self.logprobs: list[dict[int, float]] = []
+        self.choices: list[Choice] = []  # the same, with any log-probabilities
+        self.prompt_scores: list[Choice] = []
+        self.prompt_end = ""  # of a chat, which may have opened the reasoning
         self.finish_reason: FinishReason | None = None
         self._stream, self._stops, self._release = stream, stops, release
-        self._prompt_end = ""
         self._pieces: list[str] = []
         self._failure: TplocalError | None = None
         self._lock = threading.RLock()
@@ -32,6 +33,19 @@ class Generation:
     def text(self) -> str:
         """So far."""
         return "".join(self._pieces)
+
+    @property
+    def logprobs(self) -> list[dict[int, float]]:
+        return [dict(choice.likeliest) for choice in self.choices if choice.logprob is not None]
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.matched
+
+    @property
+    def seconds(self) -> float:
+        """Until the latest token."""
+        return self._last_at - self._started_at
 
     @property
     def first_token_seconds(self) -> float | None:
@@ -100,9 +114,9 @@ class Generation:
             self._last_at = time.perf_counter()
             if not self.tokens:
                 self._first_at, self.cached_tokens = self._last_at, output.reused_tokens
+                self.prompt_scores = output.prompt_scores or []
             self.tokens.append(output.choice.token)
-            if output.choice.logprobs is not None:
-                self.logprobs.append(dict(output.choice.logprobs))
+            self.choices.append(output.choice)
             text = "" if output.finish == "stop" else self._stream.push(output.choice.token)
             if output.finish:
                 text = self._stops.push(text + self._stream.flush()) + self._stops.flush()

@@ -69,6 +69,14 @@ class Submit(Struct, tag=True):
     seed: int
     max_tokens: int
     stop_tokens: frozenset[int]
+    allowed: bytes | None = None  # for the first token. A request that has this waits for an `Allow` after each
+
+
+class Allow(Struct, tag=True):
+    """The tokens that a grammar allows next: a bit for each, the lowest first."""
+
+    id: int
+    allowed: bytes
 
 
 class Cancel(Struct, tag=True):
@@ -79,7 +87,7 @@ class MeasureBandwidth(Struct, tag=True):
     """Rank 0 passes this on, and every rank answers with `Bandwidth`."""
 
 
-Command = Submit | Cancel | MeasureBandwidth
+Command = Submit | Allow | Cancel | MeasureBandwidth
 
 
 # From rank 0 to the other ranks.
@@ -94,6 +102,7 @@ class Piece(Struct, array_like=True):
     samples: bool
     first_new_page: int
     new_pages: list[int]
+    scored_rows: int = 0  # the first rows need logits too, for the log-probabilities of a prompt
 
 
 class Step(Struct, tag=True):
@@ -117,7 +126,8 @@ class Progress(Struct, tag=True):
 
 class Choice(Struct, array_like=True):
     token: int
-    logprobs: list[tuple[int, float]] | None = None  # likeliest first
+    logprob: float | None = None
+    likeliest: list[tuple[int, float]] = []
 
 
 class Output(Struct, array_like=True):
@@ -125,6 +135,7 @@ class Output(Struct, array_like=True):
     choice: Choice
     finish: FinishReason | None
     reused_tokens: int
+    prompt_scores: list[Choice] | None = None  # with the first token: one for each prompt token but the first
 
 
 class Load(Struct, frozen=True, array_like=True):

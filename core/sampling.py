@@ -12,6 +12,8 @@ _Probability = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
 _LARGEST_COUNT = 2**31 - 1
+_Token = Annotated[int, Meta(ge=0, le=_LARGEST_COUNT)]
+_Bias = Annotated[float, Meta(ge=-100, le=100)]
 
 
 class Sampling(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -28,7 +30,10 @@ class Sampling(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_tokens: Annotated[int, Meta(ge=1, le=_LARGEST_COUNT)] | None = None
     stop: Annotated[tuple[_StopString, ...], Meta(max_length=64)] = ()
     ignore_eos: bool = False
-    logprobs: Annotated[int, Meta(ge=0, le=4096)] = 0  # how many of the likeliest tokens to report
+    logit_bias: Annotated[dict[_Token, _Bias], Meta(max_length=4096)] | None = None
+    # How many of the likeliest tokens to report beside each generated token, and beside each token of the prompt.
+    logprobs: Annotated[int, Meta(ge=0, le=4096)] | None = None
+    prompt_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
 
     @property
     def greedy(self) -> bool:
@@ -45,7 +50,7 @@ def parse_sampling(options: Mapping[str, Any], defaults: Mapping[str, Any]) -> S
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]] if given["stop"] else []
     try:
-        return msgspec.convert({**defaults, **given}, Sampling)
+        return msgspec.convert({**defaults, **given}, Sampling, str_keys=True)
     except msgspec.ValidationError as error:
         raise InputError(f"Invalid sampling option: {error}.".replace("$.", "")) from None
 

@@ -130,7 +130,7 @@ class Session:
             # The files can now be checked in full, and free memory has had time to change.
             checkpoint = open_folder(checkpoint.name, checkpoint.folder)
             plan = self._plan(checkpoint)
-        codec = Codec(checkpoint, template)
+        codec = Codec(checkpoint, template, plan.layout.context)
         self._emit(Planned(plan))
         for problem in plan.problems:
             self._emit(Notice(problem))

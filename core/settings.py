@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -34,6 +35,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     port: int = 8000
     api_key: str | None = None
     no_api_key: bool = False
+    cors_origins: tuple[str, ...] = ()
+    max_queue: int = 128
 
 
 def parse_settings(options: Mapping[str, object]) -> Settings:
@@ -153,6 +156,13 @@ def _gpus(value: object) -> str | tuple[str, ...]:
     return tuple(items)
 
 
+def _origins(value: object) -> tuple[str, ...]:
+    origins = tuple(item.lower().removesuffix("/") for item in _items(value)) if value != [] else ()
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", origin, re.ASCII) for origin in origins):
+        raise ValueError("it takes origins such as http://localhost:3000, or *")
+    return origins
+
+
 def _template(value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
         raise ValueError("it takes a file or a template's text")
@@ -183,7 +193,9 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "port": whole_number(0, 65535),
     "api_key": parse_text,
     "no_api_key": parse_flag,
+    "cors_origins": _origins,
+    "max_queue": whole_number(0, 4096),
 }
 OPTION_NAMES = tuple(_PARSERS)
-API_OPTIONS = ("host", "port", "api_key", "no_api_key")
+API_OPTIONS = ("host", "port", "api_key", "no_api_key", "cors_origins", "max_queue")
 _AUTOMATIC = {"gpus", "tp", "split", "context", "cache", "dtype", "stall_timeout"}

@@ -56,6 +56,20 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def two_ranks(smol):
+    """SmolLM2 on two CPU ranks."""
+    from support.checkpoints import SMOL
+    from tplocal.core.session import Session
+    from tplocal.core.settings import Settings
+
+    session = Session(Settings(model=SMOL, gpus="cpu", tp=2, context=2048, cache=8192))
+    session.start()
+    session.wait_until_ready()
+    yield session
+    session.stop()
+
+
+@pytest.fixture(scope="session")
 def smol():
     """The folder of a small real model, downloaded by the hub's own client."""
     from pathlib import Path

@@ -3,43 +3,28 @@
 import json
 import socket
 
-import httpx
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
+from support.api import events, serving
 from support.checkpoints import SMOL
 from support.processes import eventually
 from tplocal.app.server.server import ApiServer
 from tplocal.core.errors import InputError
-from tplocal.core.session import Session
 from tplocal.core.settings import Settings
 
 QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
 
 
 @pytest.fixture(scope="module")
-def session(smol):
-    session = Session(Settings(model=SMOL, gpus="cpu", tp=2, context=2048))
-    session.start()
-    session.wait_until_ready()
-    yield session
-    session.stop()
-
-
-def connect(server):
-    return httpx.Client(base_url=server.url, timeout=100, trust_env=False)
+def session(two_ranks):
+    return two_ranks
 
 
 @pytest.fixture(scope="module")
 def client(session):
-    with ApiServer(Settings(port=0)) as server, connect(server) as client:
-        server.session = session
+    with serving(session) as client:
         yield client
-
-
-def events(client, path, body):
-    lines = client.post(path, json=body | {"stream": True}).text.split("\n\n")
-    assert lines[-2:] == ["data: [DONE]", ""]
-    return [json.loads(line.removeprefix("data: ")) for line in lines[:-2]]
 
 
 def test_health_and_models(client):
@@ -94,6 +79,15 @@ def test_ignore_eos_runs_past_the_end(client):
         ({"prompt": "x", "max_tokens": "many"}, ["max_tokens"]),
         ({"prompt": "x", "suffix": "y"}, ["suffix"]),
         ({}, ["prompt"]),
+        ({"prompt": "x", "logit_bias": {"49152": 1}}, ["logit_bias", "49152"]),
+        ({"prompt": "x", "logit_bias": {"x": 1}}, ["logit_bias"]),
+        ({"prompt": "x", "n": 500}, ["128", "500"]),
+        ({"prompt": ["fine", ""]}, ["empty"]),
+        ({"prompt": "x" * 600_000}, ["600000", "2048"]),
+        (QUESTION | {"tool_choice": "required"}, ["no tools"]),
+        (QUESTION | {"tools": [{"type": "web_search"}]}, ["web_search"]),
+        (QUESTION | {"chat_template_kwargs": {"messages": []}}, ["cannot set messages"]),
+        (QUESTION | {"extra": json.loads("[" * 70 + "]" * 70)}, ["64 levels"]),
         ({"messages": []}, ["at least one"]),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, ["image_url"]),
     ],
@@ -130,13 +124,45 @@ def test_web_pages_are_turned_away(client):
         assert client.get("/v1/models", headers=headers).status_code == 403
 
 
+def test_a_named_web_page_is_let_in(session):
+    page = {"Origin": "http://localhost:3000"}
+    with serving(session, cors_origins=(page["Origin"],)) as client:
+        asking = page | {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key"}
+        for response in (client.options("/v1/messages", headers=asking), client.get("/v1/models", headers=page)):
+            assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, page["Origin"])
+        assert client.get("/v1/models", headers={"Origin": "http://localhost:3001"}).status_code == 403
+
+
 def test_a_key_guards_all_but_health(session):
-    with ApiServer(Settings(port=0, api_key="secret")) as server, connect(server) as client:
+    with serving(None, api_key="secret") as client:
         assert client.get("/health").status_code == 503
-        server.session = session
+    with serving(session, api_key="secret") as client:
         assert client.get("/health").status_code == 200
         for key, status in (("wrong", 401), ("secret", 200)):
-            assert client.get("/v1/models", headers={"Authorization": f"Bearer {key}"}).status_code == status
+            assert client.get("/metrics", headers={"Authorization": f"Bearer {key}"}).status_code == status
+
+
+def test_tokenize_counts_what_a_chat_is_charged_and_detokenize_undoes_it(client):
+    tokens = client.post("/tokenize", json=QUESTION).json()["tokens"]
+    usage = client.post("/v1/chat/completions", json=QUESTION | {"max_tokens": 1}).json()["usage"]
+    assert len(tokens) == usage["prompt_tokens"]
+    text = client.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+    assert client.post("/tokenize", json={"prompt": text}).json()["tokens"] == tokens
+
+
+def test_metrics_count_a_request_and_logs_never_see_it(client, session, caplog):
+    def read():
+        families = text_string_to_metric_families(client.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+        return {each.name: each.value for each in samples if each.labels.get("finished_reason") != "stop"}
+
+    eventually(lambda: not session.requests.working)
+    before = read()
+    client.post("/v1/completions", json={"prompt": "xyzzy", "max_tokens": 3, "ignore_eos": True})
+    eventually(lambda: read()["vllm:request_success_total"] == before["vllm:request_success_total"] + 1)
+    grown = {name: value - before[name] for name, value in read().items()}
+    assert (grown["vllm:generation_tokens_total"], grown["vllm:time_to_first_token_seconds_count"]) == (3, 1)
+    assert "xyzzy" not in session.log_path.read_text() + caplog.text
 
 
 def test_an_open_address_needs_a_key():

@@ -51,6 +51,10 @@ async def test_editing_regenerating_copying_and_reopening(monkeypatch, tmp_path)
         await shows(app, "stopped")
         await answered(app)
 
+        await pilot.press("ctrl+l")
+        await shows(app, "Second.", "other version")
+        await pilot.press("ctrl+l")
+
         script.reply = "Third."
         await pilot.press("ctrl+up", "ctrl+up", "ctrl+g", "x", "enter")
         await shows(app, "Third.", "branch")
@@ -60,7 +64,9 @@ async def test_editing_regenerating_copying_and_reopening(monkeypatch, tmp_path)
         await hides(app, "Third.")
         await pilot.press("ctrl+o")
         await shows(app, "2 turns")
-        await pilot.press("down", "enter")
+        await pilot.press("down")
+        for _ in range(2):  # in one burst
+            app.screen.query_one("OptionList").action_select()
         await shows(app, "Slowly")
         await pilot.press("f7", "f8")
         assert app.clipboard.endswith("/v1")

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from tplocal.core.text.printable import printable
 
@@ -25,6 +26,11 @@ class Exchange(Struct, kw_only=True):
     error: str = ""
     finished: bool = False  # still false in a file if the app died during the reply
     used_tokens: int = 0
+    others: list["Exchange"] = field(default_factory=list)  # the versions that it replaced, oldest first
+
+    def versions(self) -> list["Exchange"]:
+        """Those that are worth keeping, this one last."""
+        return [*self.others, *([replace(self, others=[])] if self.answer or self.reasoning else [])]
 
 
 class Conversation(Struct, kw_only=True):

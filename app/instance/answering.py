@@ -29,7 +29,7 @@ def answer(session: Session, ask: Ask, channel: Channel[Request]) -> None:
         messages = _fitted(requests, ask.messages)
         generation = requests.converse(messages, ask.sampling)
         threading.Thread(target=_cancel_on_hangup, args=(channel.connection, generation), daemon=True).start()
-        splitter = ReasoningSplitter(generation._prompt_end)
+        splitter = ReasoningSplitter(generation.prompt_end)
         for text in generation:
             channel.send(Said(*splitter.push(text), generation.prompt_tokens + len(generation.tokens)))
             time.sleep(_GATHER_SECONDS)

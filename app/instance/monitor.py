@@ -111,13 +111,15 @@ class Monitor:
             if (elapsed := time.monotonic() - self._sampled_at) >= _SAMPLE_SECONDS and not self._status.ended:
                 self._sample(requests, elapsed)
         if requests:
-            return replace(self._status, load=requests.load, first_token_seconds=requests.first_token_seconds)
+            return replace(
+                self._status, load=requests.load, first_token_seconds=requests.tally.latest_first_token_seconds
+            )
         return self._status
 
     def _sample(self, requests: Dispatcher | None, elapsed: float) -> None:
         if not (self._plan and self._gauges):
             return
-        tokens = requests.generated_tokens if requests else 0
+        tokens = requests.tally.generated_tokens if requests else 0
         # After a time without a watcher, the mean since the last sample would say little about now.
         rate = (tokens - self._sampled_tokens) / elapsed if elapsed < 3 * _SAMPLE_SECONDS else 0.0
         self._sampled_at, self._sampled_tokens = time.monotonic(), tokens

@@ -7,20 +7,20 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tplocal.app.server.http import HttpError
-from tplocal.app.server.openai import error_response
+from tplocal.app.server.errors import HttpError, error_response
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None, own_host: str | None) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, own_host: str | None, origins: tuple[str, ...]) -> None:
         """`own_host` is given on loopback, where any other name in a request means DNS rebinding."""
         self._app = app
         self._api_key = api_key
         self._own_host = own_host
+        self._origins = origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope["path"], Headers(scope=scope))
-        await (error_response(refusal) if refusal else self._app)(scope, receive, send)
+        await (error_response(scope["path"], refusal) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, path: str, headers: Headers) -> HttpError | None:
         if self._api_key:
@@ -29,8 +29,11 @@ class Guard:
             if path != "/health" and not hmac.compare_digest(offered.encode("latin-1"), self._api_key.encode()):
                 return HttpError(401, "The API key is missing or wrong.", "invalid_api_key")
             return None
-        if headers.get("origin", "").startswith(("http:", "https:", "null")):
-            return HttpError(403, "Web pages may not call this API unless it has a key.", "forbidden_origin")
+        # Desktop apps send origins of their own, such as app://, which no web page can have.
+        origin = headers.get("origin", "").lower()
+        if origin.startswith(("http:", "https:", "file:", "null")) and not {origin, "*"} & set(self._origins):
+            message = "This web page may not call the API. To allow it, launch with --cors-origins."
+            return HttpError(403, message, "forbidden_origin")
         if self._own_host and not self._is_own(headers.get("host", "localhost")):
             return HttpError(403, "Without a key, this API answers only to localhost.", "forbidden_host")
         return None

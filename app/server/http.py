@@ -1,13 +1,18 @@
-"""What every dialect needs from HTTP: bounded bodies, statuses, and noticing a client that left."""
+"""What every route needs: the model, a place in its queue, a body, and an end to its work when the client leaves."""
 
 import asyncio
-from typing import TypeVar
+import secrets
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Generic, Self, TypeVar
 
 import msgspec
-from fastapi import Request
-from starlette.exceptions import HTTPException
+from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
+from tplocal.app.server.bodies import MAX_ANSWERS, Body
+from tplocal.app.server.errors import HttpError
 from tplocal.core.dispatch import Dispatcher
 from tplocal.core.errors import InputError, StoppedError, TplocalError
 from tplocal.core.generation import Generation
@@ -15,64 +20,125 @@ from tplocal.core.session import Session
 from tplocal.core.units import MIB, format_bytes
 
 T = TypeVar("T")
+B = TypeVar("B", bound=Body)
 
 MAX_BODY_BYTES = 16 * MIB
-# The event loop keeps only weak references to its tasks.
-_watchers: set[asyncio.Task[None]] = set()
+BODY_SECONDS = 60.0
+# A long prompt takes seconds to encode, and must not keep a short one waiting for a thread.
+_THREADS = 64
 
 
-class HttpError(TplocalError):
-    def __init__(self, status: int, message: str, code: str = "") -> None:
-        super().__init__(message, code=code)
-        self.status = status
+class Gateway:
+    """The state that all routes share. Apart from `session`, only the event loop touches it."""
 
+    def __init__(self, max_queue: int) -> None:
+        self.session: Session | None = None
+        self.max_queue = max_queue
+        self.arriving = 0  # answers that have a place in the queue and are not submitted yet
+        self.refused = 0
+        self.threads = ThreadPoolExecutor(_THREADS, "tplocal-request")
+        self.watchers: set[asyncio.Task[None]] = set()  # the event loop keeps only weak references to tasks
 
-def http_error(error: Exception) -> HttpError:
-    if isinstance(error, HttpError):
-        return error
-    if isinstance(error, HTTPException):
-        return HttpError(error.status_code, error.detail)
-    code = error.code if isinstance(error, TplocalError) else ""
-    return HttpError(400 if isinstance(error, InputError) else 503, str(error), code)
-
-
-def current_requests(request: Request) -> Dispatcher:
-    session: Session | None = request.app.state.server.session
-    try:
-        if session is None:
-            raise StoppedError
-        return session.requests
-    except TplocalError as error:
-        raise HttpError(503, str(error), error.code) from None
-
-
-async def read_body(request: Request, schema: type[T]) -> T:
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise HttpError(413, f"The request is larger than {format_bytes(MAX_BODY_BYTES)}.")
-        return msgspec.json.decode(body, type=schema)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, ClientDisconnect) as error:
-        raise InputError(f"Invalid request: {error}.".replace("$.", "")) from None
-
-
-def cancel_when_client_leaves(request: Request, generation: Generation) -> None:
-    """The server also reports a disconnect once the response is complete, which ends the watcher."""
-
-    async def watch() -> None:
+    def requests(self) -> Dispatcher:
         try:
-            while (await request.receive())["type"] != "http.disconnect":
-                pass
-        finally:
+            if self.session is None:
+                raise StoppedError
+            return self.session.requests
+        except TplocalError as error:
+            raise HttpError(503, str(error), error.code) from None
+
+
+def gateway(request: Request) -> Gateway:
+    shared: Gateway = request.app.state.gateway
+    return shared
+
+
+class Call(Generic[B]):
+    """One request, from its arrival until its work is submitted. A failure on the way cancels what was."""
+
+    body: B
+
+    def __init__(self, request: Request, schema: type[B]) -> None:
+        self._request, self._schema, self._gateway = request, schema, gateway(request)
+        self.requests = self._gateway.requests()
+        self.model = self.requests.plan.checkpoint.name
+        self.generations: list[Generation] = []
+        self._places = 0
+
+    async def __aenter__(self) -> Self:
+        self.reserve(1)
+        try:
+            data = await _read(self._request)
+            self.body = await self.off_loop(lambda: self._schema.read(data))
+        except BaseException:
+            self._gateway.arriving -= self._places
+            raise
+        return self
+
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        self._gateway.arriving -= self._places
+        if error:
+            self._cancel()
+        elif self.generations:
+            watcher = asyncio.create_task(self._cancel_when_client_leaves())
+            self._gateway.watchers.add(watcher)
+            watcher.add_done_callback(self._gateway.watchers.discard)
+
+    def reserve(self, answers: int) -> None:
+        limit = self.requests.plan.layout.capacity.max_batch + self._gateway.max_queue
+        if answers > min(MAX_ANSWERS, limit):
+            raise InputError(f"One request may ask for {min(MAX_ANSWERS, limit)} answers, not {answers}.")
+        if self.requests.open_requests + self._gateway.arriving + answers - self._places > limit:
+            self._gateway.refused += 1
+            message = f"The queue is full: the server takes {limit} requests at once. Try again shortly."
+            raise HttpError(429, message, "queue_full")
+        self._gateway.arriving += answers - self._places
+        self._places = answers
+
+    async def off_loop(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._gateway.threads, work)
+
+    def _cancel(self) -> None:
+        for generation in self.generations:
             generation.cancel()
 
-    task = asyncio.create_task(watch())
-    _watchers.add(task)
-    task.add_done_callback(_watchers.discard)
+    async def _cancel_when_client_leaves(self) -> None:
+        """The server also reports a disconnect once the response is complete."""
+        try:
+            while (await self._request.receive())["type"] != "http.disconnect":
+                pass
+        finally:
+            self._cancel()
 
 
-def event(data: object) -> bytes:
+async def _read(request: Request) -> bytearray:
+    too_large = HttpError(413, f"The request is larger than {format_bytes(MAX_BODY_BYTES)}.", "request_too_large")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except (TimeoutError, ClientDisconnect):
+        raise HttpError(408, f"The request did not arrive whole within {BODY_SECONDS:g} s.") from None
+    return body
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def json_response(data: object) -> Response:
+    return Response(msgspec.json.encode(data), media_type="application/json")
+
+
+def event(data: object, name: str = "") -> bytes:
     """One server-sent event."""
-    return b"data: " + msgspec.json.encode(data) + b"\n\n"
+    return (f"event: {name}\n".encode() if name else b"") + b"data: " + msgspec.json.encode(data) + b"\n\n"
+
+
+def event_stream(events: AsyncIterator[bytes]) -> Response:
+    return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})

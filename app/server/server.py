@@ -7,14 +7,13 @@ import threading
 from typing import Self
 
 import uvicorn
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse
-from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
-from tplocal.app.server import openai
 from tplocal.app.server.guard import Guard
-from tplocal.app.server.http import current_requests, http_error
-from tplocal.core.errors import InputError, TplocalError, change
+from tplocal.app.server.http import Gateway
+from tplocal.app.server.routes import build_api
+from tplocal.core.errors import InputError, change
 from tplocal.core.session import Session
 from tplocal.core.settings import Settings
 
@@ -23,18 +22,15 @@ _DRAIN_SECONDS = 2
 
 class ApiServer:
     def __init__(self, settings: Settings) -> None:
-        self.session: Session | None = None
+        self._gateway = Gateway(settings.max_queue)
         self._socket, loopback = _listen(settings)
         host, port = self._socket.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
-        api = FastAPI(title="tplocal", docs_url=None, redoc_url=None, openapi_url=None)
-        api.state.server = self
-        api.include_router(openai.router)
-        api.add_api_route("/health", _health)
-        for kind in (TplocalError, HTTPException):
-            api.add_exception_handler(kind, _refuse)
-        guarded = Guard(api, settings.api_key, own_host=settings.host if loopback else None)
+        origins, own_host = settings.cors_origins, settings.host if loopback else None
+        guarded: ASGIApp = Guard(build_api(self._gateway), settings.api_key, own_host, origins)
+        if origins:  # outside the guard, because a browser's preflight carries no key
+            guarded = CORSMiddleware(guarded, origins, allow_methods=["GET", "POST"], allow_headers=["*"])
         config = uvicorn.Config(
             guarded,
             log_config=None,
@@ -50,9 +46,13 @@ class ApiServer:
         )
         self._thread.start()
 
+    def serve(self, session: Session) -> None:
+        self._gateway.session = session
+
     def close(self) -> None:
         self._server.should_exit = True
         self._thread.join(_DRAIN_SECONDS + 1)
+        self._gateway.threads.shutdown(wait=False, cancel_futures=True)
         self._socket.close()
 
     def __enter__(self) -> Self:
@@ -60,18 +60,6 @@ class ApiServer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-async def _health(request: Request) -> JSONResponse:
-    try:
-        reason = None if current_requests(request).healthy else "A rank has stopped answering."
-    except TplocalError as error:
-        reason = error.message
-    return JSONResponse({"status": "unavailable", "reason": reason}, 503) if reason else JSONResponse({"status": "ok"})
-
-
-async def _refuse(request: Request, error: Exception) -> JSONResponse:
-    return openai.error_response(http_error(error))
 
 
 def _listen(settings: Settings) -> tuple[socket.socket, bool]:

@@ -6,6 +6,7 @@ from typing import ClassVar, Generic, TypeVar
 from rich.text import Text
 from textual import on, work
 from textual.app import ComposeResult
+from textual.await_complete import AwaitComplete
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.screen import ModalScreen
@@ -14,6 +15,7 @@ from textual.widgets import Button, Input, OptionList, Static
 
 from tplocal.app.literal import plain
 from tplocal.app.tui.background import in_background
+from tplocal.app.tui.inputs import LiteralInput
 from tplocal.core.errors import TplocalError
 
 T = TypeVar("T")
@@ -28,6 +30,14 @@ def titled(widget: W, title: str, subtitle: str = "") -> W:
 
 class Dialog(ModalScreen[T | None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", show=False, priority=True)]
+    _answered = False
+
+    def dismiss(self, result: T | None = None) -> AwaitComplete:
+        """Two keys in one burst may both answer, and the second would close the screen below."""
+        if self._answered:
+            return AwaitComplete()
+        self._answered = True
+        return super().dismiss(result)
 
 
 class Confirm(Dialog[bool]):
@@ -63,7 +73,7 @@ class AskName(Dialog[str]):
     def compose(self) -> ComposeResult:
         with titled(Vertical(classes="dialog"), self._title, "Enter saves · Esc cancels"):
             yield Static(plain(self._explanation))
-            yield Input(self._value, classes="panel")
+            yield LiteralInput(self._value, classes="panel")
             yield Static(classes="complaint")
 
     @on(Input.Submitted)

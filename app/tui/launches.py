@@ -53,7 +53,7 @@ class Launches:
             self._server.close()
             self._server = None
         self._server, self._served = self._server or ApiServer(settings), wanted
-        self._server.session = instance.session
+        self._server.serve(instance.session)
         return f"{self._server.url}/v1"
 
     def as_if_stopped(self, machine: Machine) -> Machine:

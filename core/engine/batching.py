@@ -25,6 +25,14 @@ class Uploader:
         # torch keeps a pinned buffer alive until the copy that reads it has run.
         return torch.tensor(values, dtype=dtype, pin_memory=self.pinned_memory).to(self.device, non_blocking=True)
 
+    def raw(self, data: bytes) -> Tensor:
+        host = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        return (host.pin_memory() if self.pinned_memory else host).to(self.device, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """Valid once the device has come this far."""
+        return tensor.to("cpu", non_blocking=self.pinned_memory)
+
 
 class BatchBuilder:
     """Keeps the page table, which has a row for each slot and a last row for padding."""

@@ -10,9 +10,10 @@ from tplocal.core.engine.arena import allocate_caches, allocate_weights
 from tplocal.core.engine.batching import Uploader
 from tplocal.core.engine.group import Group
 from tplocal.core.engine.loader import load_weights
+from tplocal.core.engine.logprobs import PendingLogprobs
 from tplocal.core.engine.preflight import check_collectives, choose_kernels, open_device
 from tplocal.core.engine.runner import Runner
-from tplocal.core.engine.sampler import Row, Sampler, top_logprobs
+from tplocal.core.engine.sampler import Row, Sampler
 from tplocal.core.kernels import plain
 from tplocal.core.layers.decoder import Decoder
 from tplocal.core.layers.parts import Parts
@@ -97,7 +98,8 @@ class Engine:
         self._release_cached_memory()
         torch.empty(self.assignment.scratch_bytes, dtype=torch.uint8, device=self.group.device)
 
-        every_feature = Sampling(top_k=2, top_p=0.9, repetition_penalty=1.1)
+        every_feature = Sampling(top_k=2, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1})
+        everything = b"\xff" * self.assignment.model.vocabulary
         for size, pieces, sampling in (
             (capacity.chunk_tokens, capacity.max_batch, every_feature),
             (capacity.chunk_tokens, 1, Sampling(temperature=0)),
@@ -107,9 +109,9 @@ class Engine:
             logits, tokens = self.runner.logits(step), None
             if logits is not None and self.group.rank == 0:
                 self.sampler.begin(0, [0, 0], 1)
-                top_logprobs(logits[0], 1)
                 for rows in (1, pieces):  # torch sorts one row with other kernels than several
-                    tokens = self.sampler.sample(logits[:rows], [Row(sampling, 0, 0, 0)] * rows)
+                    tokens = self.sampler.sample(logits[:rows], [Row(sampling, 0, 0, 0, everything)] * rows)
+                    PendingLogprobs(logits[:rows], tokens, 1, self.sampler.upload)
             self.runner.share_tokens(step, tokens)
             self.group.synchronize()
             advance()

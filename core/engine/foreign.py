@@ -92,7 +92,8 @@ class ForeignRunner:
         self._running: dict[int, _Continuation] = {}
         self._last_sampled: dict[int, int] = {}
 
-    def logits(self, step: Step) -> Tensor | None:
+    def logits(self, step: Step, score: object = None) -> Tensor | None:
+        """The launcher sends no request whose prompt is to be scored."""
         for slot in step.vacated_slots:
             self._prompts.pop(slot, None)
             if slot in self._running:

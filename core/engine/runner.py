@@ -13,6 +13,9 @@ from tplocal.core.kernels.interface import Batch
 from tplocal.core.layers.decoder import Decoder
 from tplocal.core.messages import LAST_SAMPLED, Assignment, Piece, Step
 
+# Takes a slot, a position, and the logits from that position on.
+Score = Callable[[int, int, Tensor], None]
+
 
 class Runner:
     def __init__(self, assignment: Assignment, decoder: Decoder, group: Group, upload: Uploader) -> None:
@@ -25,14 +28,22 @@ class Runner:
         self._graphs: DecodeGraphs | None = None
         self._last_sampled = torch.zeros(self._capacity.max_batch + 1, dtype=torch.int32, device=group.device)
 
-    def logits(self, step: Step) -> Tensor | None:
+    def logits(self, step: Step, score: Score | None = None) -> Tensor | None:
         """A row for each piece that samples. On a GPU this only queues the work."""
         pieces = step.pieces
         self._builder.add_pages(pieces)
         if self._graphs and all(len(piece.tokens) == 1 and piece.samples for piece in pieces):
             return self._graphs.replay(pieces)
         hidden_states = self._hidden_states(self._builder.batch(pieces, self._builder.columns(pieces)))
-        ends = accumulate(len(piece.tokens) for piece in pieces)
+        ends = list(accumulate(len(piece.tokens) for piece in pieces))
+        for piece, end in zip(pieces, ends, strict=True):
+            scored = hidden_states[end - len(piece.tokens) :][: piece.scored_rows]
+            # The plan has room for the logits of one batch.
+            for first in range(0, piece.scored_rows, self._capacity.max_batch):
+                logits = self._logits(scored[first : first + self._capacity.max_batch])
+                if score:
+                    score(piece.slot, piece.start + first, logits)
+                del logits
         rows = [end - 1 for piece, end in zip(pieces, ends, strict=True) if piece.samples]
         return self._logits(hidden_states.index_select(0, self._upload(rows))) if rows else None
 

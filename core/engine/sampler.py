@@ -19,6 +19,8 @@ NOT_FINITE = -1
 
 # A slot's count of a token is twice the times it was generated, plus one if the prompt has it.
 _IN_PROMPT, _GENERATED = 1, 2
+# A parallel sum rounds unevenly, and could otherwise land on a forbidden token, which weighs nothing.
+_LEAST_WEIGHT = 1e-30
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Row:
     slot: int
     seed: int
     position: int
+    allowed: bytes | None = None  # a bit for each token
 
     def draw(self) -> float:
         """Uniform in (0, 1], and exact in float32."""
@@ -36,12 +39,13 @@ class Row:
 
 class Sampler:
     def __init__(self, slots: int, vocabulary: int, upload: Uploader) -> None:
-        self._upload = upload
+        self.upload = upload
+        self._bits = upload([1 << place for place in range(8)], torch.uint8)
         self._counts = torch.zeros(slots, vocabulary, dtype=torch.int32, device=upload.device)
 
     def begin(self, slot: int, tokens: list[int], prompt_length: int) -> None:
         """Set a slot up for a sequence with penalties."""
-        counts, history = self._counts[slot].zero_(), self._upload(tokens, torch.int64)
+        counts, history = self._counts[slot].zero_(), self.upload(tokens, torch.int64)
         generated = history[prompt_length:]
         counts.index_fill_(0, history[:prompt_length], _IN_PROMPT)
         counts.index_add_(0, generated, torch.full_like(generated, _GENERATED, dtype=torch.int32))
@@ -56,8 +60,10 @@ class Sampler:
         finite = scores.sum(dim=1).isfinite()
         slots = None
         if any(row.sampling.penalised for row in rows):
-            slots = self._upload([row.slot for row in rows], torch.int64)
+            slots = self.upload([row.slot for row in rows], torch.int64)
             scores = self._penalise(scores, self._counts.index_select(0, slots), rows)
+        if any(row.allowed or row.sampling.logit_bias for row in rows):
+            scores = self._steer(scores.clone(), rows)
         tokens = scores.argmax(dim=1) if all(row.sampling.greedy for row in rows) else self._draw(scores, rows)
         if slots is not None:
             places = slots * scores.shape[1] + tokens
@@ -65,7 +71,7 @@ class Sampler:
         return torch.where(finite, tokens, NOT_FINITE).int()
 
     def _columns(self, values: list[tuple[float, ...]]) -> tuple[Tensor, ...]:
-        return self._upload(values, torch.float32).T[:, :, None].unbind()
+        return self.upload(values, torch.float32).T[:, :, None].unbind()
 
     def _penalise(self, scores: Tensor, counts: Tensor, rows: list[Row]) -> Tensor:
         """The repetition penalty counts the prompt, as in transformers; the others do not, as at OpenAI."""
@@ -76,6 +82,15 @@ class Sampler:
         scores = torch.where(counts > 0, scores * torch.where(scores > 0, 1 / repetition, repetition), scores)
         generated = counts // _GENERATED
         return scores.sub_(presence * (generated > 0)).sub_(frequency * generated)
+
+    def _steer(self, scores: Tensor, rows: list[Row]) -> Tensor:
+        for own, row in zip(scores, rows, strict=True):
+            if bias := row.sampling.logit_bias:
+                own.index_add_(0, self.upload(list(bias)), self.upload(list(bias.values()), torch.float32))
+            if row.allowed:
+                forbidden = (self.upload.raw(row.allowed)[:, None] & self._bits) == 0
+                own.masked_fill_(forbidden.view(-1)[: len(own)], -torch.inf)
+        return scores
 
     def _draw(self, scores: Tensor, rows: list[Row]) -> Tensor:
         """Temperature, top-k, top-p and min-p, in the order of transformers."""
@@ -98,10 +113,4 @@ def _filters(sampling: Sampling, vocabulary: int) -> tuple[float, float, float, 
     if sampling.greedy:
         return 1, 1, 1, 0
     top_k = min(sampling.top_k, vocabulary) if sampling.top_k > 0 else vocabulary
-    return sampling.temperature, top_k, sampling.top_p, sampling.min_p
-
-
-def top_logprobs(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The likeliest tokens of one row and their log-probabilities, before penalties and temperature."""
-    logprobs, tokens = logits.float().log_softmax(dim=0).topk(min(count, len(logits)))
-    return tokens, logprobs
+    return sampling.temperature, top_k, sampling.top_p, max(sampling.min_p, _LEAST_WEIGHT)

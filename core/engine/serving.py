@@ -1,5 +1,6 @@
 """The loops that ranks run once they are ready. An idle rank sleeps on its socket, never in a collective."""
 
+import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
@@ -7,14 +8,19 @@ import torch
 from torch import Tensor
 
 from tplocal.core.engine.engine import Engine
-from tplocal.core.engine.sampler import NOT_FINITE, Row, top_logprobs
+from tplocal.core.engine.logprobs import PendingLogprobs
+from tplocal.core.engine.sampler import NOT_FINITE, Row
 from tplocal.core.errors import RankError, change
 from tplocal.core.launch.channel import Channel
-from tplocal.core.messages import Bandwidth, Cancel, Choice, Command, MeasureBandwidth, Order, StepDone, Submit
+from tplocal.core.messages import Allow, Bandwidth, Cancel, Choice, Command, MeasureBandwidth, Order, StepDone, Submit
 from tplocal.core.scheduling.scheduler import Scheduled, Scheduler
+from tplocal.core.scheduling.sequence import Sequence
 
 if TYPE_CHECKING:  # importing transformers takes seconds
     from tplocal.core.engine.foreign import ForeignEngine
+
+# The launcher usually knows within this time what a grammar allows next. A slower one sits out a step.
+_GRAMMAR_SECONDS = 0.003
 
 
 def follow(engine: Engine, launcher: Channel[Command], leader: Channel[Order]) -> NoReturn:
@@ -32,7 +38,8 @@ class _Queued:
 
     scheduled: Scheduled
     tokens: Tensor
-    logprobs: dict[int, list[Tensor]]  # by row
+    logprobs: dict[int, PendingLogprobs]  # by row
+    prompt_scores: list[tuple[Sequence, int, PendingLogprobs]]  # each from a position on
     done: torch.cuda.Event | None
 
 
@@ -50,8 +57,8 @@ class Leader:
 
     def run(self) -> NoReturn:
         previous: _Queued | None = None
+        resting = True
         while True:
-            resting = self._scheduler.idle and previous is None
             commands = [self._launcher.receive()] if resting else []
             for command in commands + self._launcher.receive_ready():
                 self._obey(command)
@@ -59,14 +66,24 @@ class Leader:
             queued = self._queue(scheduled) if scheduled else None
             # A GPU gets its next step before the last one is read back, so it never waits for Python.
             finished, previous = (previous, queued) if self._overlaps else (queued, None)
+            resting = not (queued or finished)
             if finished or not queued:
                 outputs = self._scheduler.record(finished.scheduled, self._read(finished)) if finished else []
                 self._launcher.send(StepDone(outputs, self._scheduler.load()))
+                self._wait_for_grammars([output.id for output in outputs])
+
+    def _wait_for_grammars(self, request_ids: list[int]) -> None:
+        deadline = time.monotonic() + _GRAMMAR_SECONDS
+        while any(map(self._scheduler.awaits_grammar, request_ids)) and (left := deadline - time.monotonic()) > 0:
+            for command in self._launcher.receive_ready(left):
+                self._obey(command)
 
     def _obey(self, command: Command) -> None:
         match command:
             case Submit():
                 self._scheduler.add(command)
+            case Allow(request_id, allowed):
+                self._scheduler.allow(request_id, allowed)
             case Cancel(request_id):
                 self._scheduler.cancel(request_id)
             case MeasureBandwidth():
@@ -84,31 +101,38 @@ class Leader:
             if sequence.request.sampling.penalised:
                 sampler.begin(sequence.slot, sequence.tokens, len(sequence.request.prompt))
 
-        tokens, logprobs = torch.empty(0), {}
-        if (logits := runner.logits(scheduled.step)) is not None:
+        tokens, logprobs, scores = torch.empty(0), {}, []
+
+        def score(slot: int, position: int, logits: Tensor) -> None:
+            sequence = scheduled.scoring[slot]
+            following = sampler.upload(sequence.tokens[position + 1 : position + 1 + len(logits)])
+            count = sequence.request.sampling.prompt_logprobs or 0
+            scores.append((sequence, position, PendingLogprobs(logits, following, count, sampler.upload)))
+
+        if (logits := runner.logits(scheduled.step, score)) is not None:
             rows = [
-                Row(each.request.sampling, each.slot, each.request.seed, each.length) for each in scheduled.sampling
+                Row(each.request.sampling, each.slot, each.request.seed, each.length, allowed)
+                for each, allowed in zip(scheduled.sampling, scheduled.allowed, strict=True)
             ]
-            for index, row in enumerate(rows):
-                if row.sampling.logprobs:
-                    logprobs[index] = list(map(self._download, top_logprobs(logits[index], row.sampling.logprobs)))
             tokens = sampler.sample(logits, rows)
             runner.share_tokens(scheduled.step, tokens)
-        tokens = self._download(tokens)
-        return _Queued(
-            scheduled, tokens, logprobs, torch.cuda.current_stream().record_event() if self._overlaps else None
-        )
-
-    def _download(self, tensor: Tensor) -> Tensor:
-        return tensor.to("cpu", non_blocking=self._engine.assignment.pinned_memory)
+            for index, row in enumerate(rows):
+                if (count := row.sampling.logprobs) is not None:
+                    logprobs[index] = PendingLogprobs(logits[index, None], tokens[index, None], count, sampler.upload)
+        tokens = sampler.upload.download(tokens)
+        done = torch.cuda.current_stream().record_event() if self._overlaps else None
+        return _Queued(scheduled, tokens, logprobs, scores, done)
 
     def _read(self, queued: _Queued) -> list[Choice]:
         self._engine.group.synchronize(queued.done)
         choices = [Choice(token) for token in queued.tokens.tolist()]
         if any(choice.token == NOT_FINITE for choice in choices):
             raise _not_finite(self._engine.assignment.dtype)
-        for index, (tokens, logprobs) in queued.logprobs.items():
-            choices[index].logprobs = list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
+        for index, pending in queued.logprobs.items():
+            [choices[index]] = pending.read()
+        for sequence, position, pending in queued.prompt_scores:
+            # After a pre-emption, some positions are scored a second time.
+            sequence.prompt_scores += pending.read()[len(sequence.prompt_scores) - position :]
         return choices
 
 

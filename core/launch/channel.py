@@ -43,8 +43,10 @@ class Channel(Generic[T]):
             self._read()
         return self._inbox.popleft()
 
-    def receive_ready(self) -> list[T]:
-        """The messages that have arrived, without waiting. A closed peer raises once they are all read."""
+    def receive_ready(self, patience_seconds: float = 0) -> list[T]:
+        """The messages that have arrived. A closed peer raises once they are all read."""
+        if patience_seconds and not self._inbox:
+            self._poller.poll(patience_seconds * 1000)
         try:
             while self._poller.poll(0):
                 self._read()

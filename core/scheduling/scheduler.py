@@ -18,6 +18,8 @@ from tplocal.core.units import ceil_div
 class Scheduled:
     step: Step
     sampling: list[Sequence]  # in the order of the step's sampling pieces
+    allowed: list[bytes | None]  # for each of those
+    scoring: dict[int, Sequence]  # by slot: those whose pieces have scored rows
     admitted: list[Sequence]  # these took a new slot
 
 
@@ -46,6 +48,13 @@ class Scheduler:
         self._sequences[request.id] = Sequence(request)
         self._waiting.append(self._sequences[request.id])
 
+    def allow(self, request_id: int, allowed: bytes) -> None:
+        if sequence := self._sequences.get(request_id):
+            sequence.allowed = allowed
+
+    def awaits_grammar(self, request_id: int) -> bool:
+        return request_id in self._sequences and self._sequences[request_id].awaits_grammar
+
     def cancel(self, request_id: int) -> None:
         if sequence := self._sequences.get(request_id):
             self._end(sequence)
@@ -66,7 +75,7 @@ class Scheduler:
                 admitted.append(self._running[-1])
             sequence = self._running[index]
             index += 1
-            if not sequence.wants_more:
+            if not sequence.wants_more or sequence.awaits_grammar:
                 continue
             if not self._grow(sequence):
                 break
@@ -79,7 +88,11 @@ class Scheduler:
         chosen.sort(key=lambda pair: len(pair[0].tokens) > 1)
         sampling = [sequence for piece, sequence in chosen if piece.samples]
         vacated, self._vacated = tuple(self._vacated), set()
-        return Scheduled(Step([piece for piece, _ in chosen], vacated), sampling, admitted)
+        allowed = [sequence.allowed for sequence in sampling]
+        for sequence in sampling:
+            sequence.allowed = None
+        scoring = {piece.slot: sequence for piece, sequence in chosen if piece.scored_rows}
+        return Scheduled(Step([piece for piece, _ in chosen], vacated), sampling, allowed, scoring, admitted)
 
     def record(self, scheduled: Scheduled, choices: list[Choice]) -> list[Output]:
         outputs = []
@@ -87,18 +100,21 @@ class Scheduler:
             if sequence.ended:
                 continue
             finish = sequence.append(choice.token)
-            outputs.append(Output(sequence.request.id, choice, finish, sequence.reused_tokens or 0))
+            first = len(sequence.tokens) == len(sequence.request.prompt) + 1
+            scores = sequence.prompt_scores if first else None
+            outputs.append(Output(sequence.request.id, choice, finish, sequence.reused_tokens or 0, scores))
             if finish:
                 self._end(sequence)
         return outputs
 
     def _admit_next(self) -> bool:
-        if not self._waiting or not self._free_slots or self._waiting[0].unread:
+        if not self._waiting or not self._free_slots or self._waiting[0].unread or self._waiting[0].awaits_grammar:
             return False
         sequence = self._waiting[0]
         reusable = []
-        # The last token always runs: its logits are needed.
-        for index in range((sequence.length - 1) // PAGE_TOKENS if self._reuses_prefixes else 0):
+        # A token runs if its logits are needed, as the last one's always are.
+        skippable = sequence.unscored.start if sequence.unscored else sequence.length - 1
+        for index in range(skippable // PAGE_TOKENS if self._reuses_prefixes else 0):
             if (page := self._pool.find(sequence.page_key(index))) is None:
                 break
             reusable.append(page)
@@ -141,7 +157,8 @@ class Scheduler:
         sequence.unread += samples
         first_new_page, sequence.announced_pages = sequence.announced_pages, len(sequence.pages)
         self._publish(sequence)
-        return Piece(sequence.slot, start, tokens, samples, first_new_page, sequence.pages[first_new_page:])
+        scored = max(0, min(len(tokens), sequence.unscored.stop - start)) if sequence.unscored else 0
+        return Piece(sequence.slot, start, tokens, samples, first_new_page, sequence.pages[first_new_page:], scored)
 
     def _publish(self, sequence: Sequence) -> None:
         full_pages = min(sequence.scheduled, len(sequence.tokens)) // PAGE_TOKENS

@@ -1,6 +1,6 @@
 """One request, as the scheduler tracks it."""
 
-from tplocal.core.messages import FinishReason, Submit
+from tplocal.core.messages import Choice, FinishReason, Submit
 from tplocal.core.scheduling.pages import PAGE_TOKENS, page_key
 
 
@@ -12,6 +12,8 @@ class Sequence:
         self.unread = 0
         self.reused_tokens: int | None = None  # settled at the first admission
         self.ended = False
+        self.allowed = request.allowed  # used up by the step that samples
+        self.prompt_scores: list[Choice] = []
 
         # Valid while the sequence runs. Its slot indexes all per-sequence state on the ranks.
         self.slot = -1
@@ -29,6 +31,16 @@ class Sequence:
     @property
     def wants_more(self) -> bool:
         return self.length - len(self.request.prompt) < self.request.max_tokens
+
+    @property
+    def awaits_grammar(self) -> bool:
+        return self.request.allowed is not None and self.allowed is None
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still wanted for the prompt's log-probabilities."""
+        wanted = self.request.sampling.prompt_logprobs is not None
+        return range(len(self.prompt_scores), len(self.request.prompt) - 1 if wanted else 0)
 
     def page_key(self, index: int) -> bytes:
         while len(self._page_keys) <= index:

@@ -1,8 +1,9 @@
 """A checkpoint's side of a conversation: its tokenizer, chat format, stop tokens and defaults."""
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.checkpoint.files import read_optional_json, read_text
@@ -10,15 +11,24 @@ from tplocal.core.checkpoint.text_files import MAX_TEMPLATE_BYTES, template_sour
 from tplocal.core.errors import InputError
 from tplocal.core.paths import expanded, is_file
 from tplocal.core.sampling import model_defaults
-from tplocal.core.text import baichuan
+from tplocal.core.text import baichuan, reasoning
+from tplocal.core.text.chat_request import ChatRequest
+from tplocal.core.text.grammar import Reasoning, grammar_for
 from tplocal.core.text.template import ChatTemplate, ConversationRefusedError
-from tplocal.core.text.tokenizer_file import load_tokenizer, special_tokens
+from tplocal.core.text.tokenizer_file import Tokenizer, load_tokenizer, special_tokens
+from tplocal.core.text.tool_formats import Message, detect_format, for_template
 
-Message = Mapping[str, Any]
+if TYPE_CHECKING:
+    from tplocal.core.text.guidance import Guide, Vocabulary
+
+# No tokenizer packs more into a token, on average, so longer text is refused without being encoded.
+_CHARACTERS_PER_TOKEN = 256
+# Enough of the prompt's end to show an open think tag, even a byte at a time.
+_END_TOKENS = 16
 
 
 class Codec:
-    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None, context: int | None = None) -> None:
         """`chat_template` is a template's text, and replaces the model's own."""
         folder, family = checkpoint.folder, checkpoint.model.family
         special = special_tokens(folder, family)
@@ -26,6 +36,11 @@ class Codec:
         self._tokenizer = load_tokenizer(folder, family)
         source = chat_template or template_source(folder)
         self._template = ChatTemplate(source, special) if source else None
+        self.tool_format = detect_format(source or "")
+        self._reasons = reasoning.CLOSE in (source or "")
+        self._size, self._context = checkpoint.model.vocabulary, context or checkpoint.model.max_context
+        self._vocabulary: Vocabulary | None = None
+        self._building = threading.Lock()
         self.can_chat = self._template is not None or family == "baichuan"
         self.sampling_defaults = model_defaults(self._generation)
         if self._template:
@@ -40,37 +55,64 @@ class Codec:
             stops += _ids(self._tokenizer.token_id(special["eos_token"]))
         self.stop_tokens = frozenset(stops)
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def _require_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
             raise InputError(
                 "The model has no tokenizer.", "Add its tokenizer.json to its folder.", code="no-tokenizer"
             )
+        return self._tokenizer
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        if len(text) > self._context * _CHARACTERS_PER_TOKEN:
+            message = f"The text has {len(text)} characters, far more than the context of {self._context} tokens."
+            raise InputError(message, "Shorten it.", code="context_length_exceeded")
         try:
             text.encode()
         except UnicodeEncodeError:
             raise InputError("The prompt is not valid Unicode text.") from None
-        return self._tokenizer.encode(text, add_special_tokens)
+        return self._require_tokenizer().encode(text, add_special_tokens)
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        if not messages:
-            raise InputError("A conversation needs at least one message.")
-        for message in messages:
-            if not isinstance(message, Mapping) or not all(
-                isinstance(message.get(key), str) for key in ("role", "content")
-            ):
-                raise InputError("Every message needs a role and a content, both of them text.")
+    def encode_chat(self, chat: ChatRequest | Sequence[Message]) -> list[int]:
+        request = chat if isinstance(chat, ChatRequest) else ChatRequest(chat)
         if not self.can_chat:
             remedy = "Use plain completion, or launch with --chat-template FILE."
             raise InputError("The model has no chat template.", remedy, code="no-chat-template")
-        pieces = (
-            [self._template.render(messages)] if self._template else baichuan.chat_pieces(messages, self._generation)
-        )
+        messages, tools = for_template(self.tool_format, request.messages, request.tools)
+        pieces: list[str | int]
+        if self._template:
+            text = self._template.render(messages, {**request.template_variables, "tools": tools})
+            if request.prefill and reasoning.opens_reasoning(text):  # it begins the answer, not the reasoning
+                text += f"\n{reasoning.CLOSE}\n\n"
+            pieces = [text + request.prefill]
+        else:
+            pieces = [*baichuan.chat_pieces(messages, self._generation), request.prefill]
         # A chat format writes its own BOS.
         parts = (self.encode(each, add_special_tokens=False) if isinstance(each, str) else [each] for each in pieces)
         return [token for part in parts for token in part]
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(tokens) if self._tokenizer else ""
+    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        return self._tokenizer.decode(tokens, special) if self._tokenizer else ""
+
+    def prompt_end(self, prompt: Sequence[int]) -> str:
+        return self.decode(prompt[-_END_TOKENS:])
+
+    def vocabulary(self) -> "Vocabulary":
+        from tplocal.core.text.guidance import Vocabulary
+
+        with self._building:
+            if self._vocabulary is None:
+                self._vocabulary = Vocabulary(self._require_tokenizer(), self._size, sorted(self.stop_tokens))
+        return self._vocabulary
+
+    def guide(self, request: ChatRequest, prompt: Sequence[int]) -> "Guide | None":
+        """None if the request leaves the answer free."""
+        if request.schema is None and not request.forced:
+            return None
+        end, vocabulary = self.prompt_end(prompt), self.vocabulary()
+        thinking: Reasoning = "optional" if self._reasons and not end.rstrip().endswith(reasoning.CLOSE) else "none"
+        if reasoning.opens_reasoning(end):
+            thinking = "open"
+        return vocabulary.guide(grammar_for(request, self.tool_format, thinking, vocabulary.special_id))
 
 
 def given_template(option: str) -> str:

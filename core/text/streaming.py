@@ -35,11 +35,23 @@ class TextStream:
         return self._decode(self._window)[self._shown :]
 
 
+def held_back(text: str, marker: str) -> int:
+    """How many characters at the end of the text could be the start of the marker."""
+    start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return len(text) - start if start >= 0 else 0
+
+
 class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.stopped = False
+        self.matched: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.matched is not None
 
     def push(self, text: str) -> str:
         """The text that is now sure not to belong to a stop string."""
@@ -47,13 +59,12 @@ class StopScanner:
         # The match that ends first wins, so the result does not depend on how the text was cut.
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
-            self.stopped = True
-            return text[: min(matches)[1]]
-        for start in range(len(text) if self._stops else 0):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
-                text, self._held = text[:start], text[start:]
-                break
-        return text
+            end, start = min(matches)
+            self.matched = text[start:end]
+            return text[:start]
+        certain = len(text) - max((held_back(text, stop) for stop in self._stops), default=0)
+        self._held = text[certain:]
+        return text[:certain]
 
     def flush(self) -> str:
         return self._held

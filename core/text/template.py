@@ -103,10 +103,11 @@ class ChatTemplate:
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             raise _unusable(error) from None
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None) -> str:
+        given = {"add_generation_prompt": True, "tools": None, "documents": None, **(variables or {})}
         try:
             with _deadline(MAX_RENDER_SECONDS):
-                return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+                return self._template.render(given | {"messages": messages})
         except ConversationRefusedError:
             raise
         except Exception as error:  # a template is a program, and can raise anything

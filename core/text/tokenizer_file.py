@@ -15,6 +15,7 @@ import tokenizers
 from tplocal.core.checkpoint.files import MAX_TABLE_BYTES, damaged, read_optional_json, read_text
 from tplocal.core.checkpoint.text_files import TEXT_FILES, tokenizer_file
 from tplocal.core.errors import InputError
+from tplocal.core.text import reasoning, tool_formats
 from tplocal.core.text.baichuan import SentencePieceTokenizer
 
 _CONVERSION_SECONDS = 180
@@ -26,6 +27,7 @@ loader = getattr(transformers, kind)
 tokenizer = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True, **json.loads(options))
 tokenizer.backend_tokenizer.save(target)
 """
+_MARKERS = (reasoning.OPEN, reasoning.CLOSE, *tool_formats.MARKERS)
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _SENTENCEPIECE_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
@@ -33,7 +35,11 @@ _SENTENCEPIECE_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "
 class Tokenizer(Protocol):
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
 
-    def decode(self, tokens: Sequence[int]) -> str: ...
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        """Without `special`, special tokens are left out, except those that mark reasoning and tool calls."""
+
+    def for_guidance(self) -> str | list[bytes]:
+        """A tokenizer.json, or each token's bytes, with 0xFF before those of a special one."""
 
     def token_id(self, token: str) -> int | None: ...
 
@@ -54,13 +60,19 @@ class _JsonTokenizer:
         # Settings left over from training would cut a long prompt short without a word.
         self._backend.no_truncation()
         self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder().items()
+        self._silent = {token for token, entry in added if entry.special and entry.content not in _MARKERS}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch form releases the GIL, so a long prompt does not hold up other streams.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._backend.decode(tokens, skip_special_tokens=True))
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        shown = [token for token in tokens if special or token not in self._silent]
+        return str(self._backend.decode(shown, skip_special_tokens=False))
+
+    def for_guidance(self) -> str:
+        return str(self._backend.to_str())
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._backend.token_to_id(token)

@@ -1,6 +1,7 @@
 """The chat's settings, and the list of saved conversations."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,8 +14,8 @@ from textual.widgets import Button, Input, Label, Static
 from tplocal.app.conversations.conversation import Conversation
 from tplocal.app.conversations.store import ConversationFile, saved_paths
 from tplocal.app.literal import plain
-from tplocal.app.tui.chat.input import LiteralArea
 from tplocal.app.tui.dialogs import Choose, Dialog, titled
+from tplocal.app.tui.inputs import LiteralArea, LiteralInput
 from tplocal.core.errors import InputError
 from tplocal.core.sampling import parse_sampling
 from tplocal.core.text.printable import printable
@@ -48,7 +49,7 @@ class ChatSettings(Dialog[tuple[str, dict[str, Any]]]):
                 for name, (label, _) in _FIELDS.items():
                     yield Label(label)
                     value = printable(str(self._conversation.sampling.get(name, "")))
-                    yield Input(value, placeholder="default", id=name, compact=True)
+                    yield LiteralInput(value, placeholder="default", id=name, compact=True)
             yield Static(
                 "An empty field keeps the model's default. A temperature of 0 always gives the likeliest word."
             )
@@ -73,8 +74,15 @@ class ChatSettings(Dialog[tuple[str, dict[str, Any]]]):
         self.dismiss((self.query_one(LiteralArea).text.strip(), sampling))
 
 
-def conversation_chooser() -> Choose[Path]:
-    return Choose("Conversations", _conversations, "No conversations yet.", _delete)
+def conversation_chooser(deleted: Callable[[Path], None]) -> Choose[Path]:
+    def delete(path: Path) -> None:
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise InputError(f"{path} cannot be deleted: {error.strerror}.") from None
+        deleted(path)
+
+    return Choose("Conversations", _conversations, "No conversations yet.", delete)
 
 
 def _conversations() -> list[tuple[Path, str, str]]:
@@ -89,10 +97,3 @@ def _conversations() -> list[tuple[Path, str, str]]:
         except InputError:
             choices.append((path, path.name, "cannot be read"))
     return choices
-
-
-def _delete(path: Path) -> None:
-    try:
-        path.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"{path} cannot be deleted: {error.strerror}.") from None

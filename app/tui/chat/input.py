@@ -4,15 +4,8 @@ from dataclasses import dataclass
 
 from textual import events
 from textual.message import Message
-from textual.widgets import TextArea
 
-from tplocal.core.text.printable import printable
-
-
-class LiteralArea(TextArea):
-    async def _on_paste(self, event: events.Paste) -> None:
-        # Terminals send a pasted line break as a carriage return. Textual runs TextArea's handler next.
-        event.text = printable(event.text.replace("\r\n", "\n").replace("\r", "\n"))
+from tplocal.app.tui.inputs import LiteralArea
 
 
 class ChatInput(LiteralArea):
@@ -32,3 +25,7 @@ class ChatInput(LiteralArea):
                 self.insert("\n")
             elif self.text.strip():
                 self.post_message(self.Sent(self.text))
+                self.clear()  # now, because the next key may be right behind this one
+
+    def put_back(self, text: str) -> None:
+        self.insert(text, (0, 0))

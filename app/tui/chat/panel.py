@@ -28,7 +28,7 @@ from tplocal.core.units import counted
 
 # A crash loses at most this much of a reply.
 _SAVE_SECONDS = 1.0
-_NEED_A_TURN = ("regenerate", "edit", "copy", "fold", "export")
+_NEED_A_TURN = ("regenerate", "version", "edit", "copy", "fold", "export")
 
 
 class ChatPanel(Vertical):
@@ -37,6 +37,7 @@ class ChatPanel(Vertical):
         command("ctrl+n", "new", "New", "Start a new conversation"),
         command("ctrl+o", "open", "Open", "Reopen or delete a saved conversation"),
         command("ctrl+r", "regenerate", "", "Regenerate the reply"),
+        command("ctrl+l", "version", "", "Bring back another version of the last turn"),
         command("ctrl+g", "edit", "", "Edit the question"),
         command("ctrl+y", "copy", "", "Copy the reply"),
         command("ctrl+f", "fold", "", "Fold or unfold the reasoning"),
@@ -100,15 +101,15 @@ class ChatPanel(Vertical):
             under_way = self._call is not None and place == last
             activity = "" if not under_way else "…" if self._status.state == "ready" else "Waiting for the model…"
             unfolded = self._unfolded.get(place, under_way and not exchange.answer)
-            items.append(Turn(place, exchange, activity, unfolded, place == self._picked))
+            items.append(Turn(place, exchange, activity, unfolded, place == self._picked, place == last))
         self._transcript.show([*items, *(note for before, note in self._notes if before > last)])
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "cancel":
             return bool(self._call or self._editing or self._picked is not None)
-        if action in ("new", "open") and self._editing:
+        if action in ("new", "open", "regenerate", "version") and self._editing:
             return False
-        if action in ("new", "open", "regenerate", "edit") and self._call:
+        if action in ("new", "open", "regenerate", "version", "edit") and self._call:
             return False
         return bool(self._exchanges) or action not in _NEED_A_TURN
 
@@ -116,9 +117,10 @@ class ChatPanel(Vertical):
     def _send(self, message: ChatInput.Sent) -> None:
         if self._call:
             self._page.tell("Wait for the reply, or stop it with Esc.")
+            self._box.put_back(message.text)
             return
-        place, draft = self._editing or (len(self._exchanges), "")
-        self._editing, self._box.text = None, draft
+        (place, draft), self._editing = self._editing or (len(self._exchanges), ""), None
+        self._box.put_back(draft)
         self._ask(message.text, place)
 
     def _ask(self, question: str, place: int) -> None:
@@ -126,18 +128,18 @@ class ChatPanel(Vertical):
         if place < len(self._exchanges) - 1:
             self._open(self.file.branch(place))
             self._page.tell("This is now a branch. Ctrl+O has the conversation as it was.")
-        replaced, self._exchanges[place:] = self._exchanges[place:], [Exchange(question=question)]
+        others = [version for replaced in self._exchanges[place:] for version in replaced.versions()]
+        self._exchanges[place:] = [Exchange(question=question, others=others)]
         self._picked, self._transcript.following = None, True
         self._unfolded.pop(place, None)
         self._call = Call(self.connect, Ask(self.file.conversation.messages(), self.file.conversation.sampling))
         self._changed()
-        self._receive(self._call, self._exchanges[-1], replaced)
+        self._receive(self._call, self._exchanges[-1])
 
     @work(group="reply")
-    async def _receive(self, call: Call, exchange: Exchange, replaced: list[Exchange]) -> None:
+    async def _receive(self, call: Call, exchange: Exchange) -> None:
         saved_at, ending = 0.0, Answered()
-        if not replaced:
-            await self._save()
+        await self._save()
         async for reply in call:
             if isinstance(reply, Answered):
                 ending = reply
@@ -158,12 +160,6 @@ class ChatPanel(Vertical):
             exchange.error = "The connection to the model was lost."
         if ending.left_out:
             exchange.figures += f" · the first {counted(ending.left_out, 'turn')} did not fit the context"
-        if replaced and not (exchange.answer or exchange.reasoning) and replaced[0].answer:
-            # An attempt that gave nothing does not cost the reply that was there.
-            self._exchanges[-1:] = replaced
-            self._page.tell(f"The earlier reply stays. {exchange.error}")
-            if exchange.question != replaced[0].question and not self._box.text:
-                self._box.text = exchange.question
         await self._save()
         self._call = None
         self._changed()
@@ -178,7 +174,7 @@ class ChatPanel(Vertical):
             self._save_failed = True
 
     def on_unmount(self) -> None:
-        if self._call and (self._exchanges[-1].answer or self._exchanges[-1].reasoning):
+        if self._call:
             with suppress(InputError):
                 self.file.save()
 
@@ -219,6 +215,13 @@ class ChatPanel(Vertical):
 
     def action_regenerate(self) -> None:
         self._ask(self._exchanges[self._target].question, self._target)
+
+    async def action_version(self) -> None:
+        if (present := self._exchanges[-1]).others:
+            *others, self._exchanges[-1] = present.others
+            self._exchanges[-1].others = [*present.versions()[len(present.others) :], *others]
+            self._redraw()
+            await self._save()
 
     def action_edit(self) -> None:
         self._editing = self._target, self._editing[1] if self._editing else self._box.text
@@ -263,10 +266,14 @@ class ChatPanel(Vertical):
     @work(exclusive=True, group="dialog")
     async def action_open(self) -> None:
         try:
-            if path := await self.app.push_screen_wait(conversation_chooser()):
+            if path := await self.app.push_screen_wait(conversation_chooser(self._deleted)):
                 self._open(ConversationFile(path))
         except InputError as error:
             self._page.complain(error)
+
+    def _deleted(self, path: Path) -> None:
+        if path == self.file.path:
+            self.action_new()
 
     def action_export(self) -> None:
         try:

@@ -36,6 +36,7 @@ class Turn:
     activity: str  # what is awaited, while the reply is under way
     unfolded: bool
     picked: bool
+    last: bool
 
 
 class _TurnPainter:
@@ -65,6 +66,8 @@ class _TurnPainter:
             return [*lines, *canvas.lines(plain(turn.activity, "dim")), BLANK]
         figures = exchange.figures if exchange.finished else "interrupted"
         links = [_link(action, action, turn.place) for action in ("copy", "edit", "regenerate")]
+        if exchange.others and turn.last:
+            links.append(_link(counted(len(exchange.others), "other version"), "version", turn.place))
         return [*lines, *canvas.lines(Text("  ").join([*filter(None, [plain(figures, "dim")]), *links])), BLANK]
 
 

@@ -18,6 +18,7 @@ from textual.widgets import Input
 
 from tplocal.app.instance.monitor import KEPT_LINES
 from tplocal.app.tui.dialogs import titled
+from tplocal.app.tui.inputs import LiteralInput
 from tplocal.app.tui.lines_view import Line, LinesView
 from tplocal.app.tui.pacing import Pacing
 from tplocal.core.events import Level, LogLine
@@ -97,7 +98,7 @@ class LogPanel(Vertical):
         super().__init__(classes="panel")
         self.ranks = 0
         self.view = _LogView()
-        self._search = Input(placeholder="Show only lines with this text", compact=True)
+        self._search = LiteralInput(placeholder="Show only lines with this text", compact=True)
         self._kept: deque[LogLine] = deque(maxlen=KEPT_LINES)
         self._unshown: list[LogLine] = []
         self._rank: int | None = None

@@ -155,8 +155,15 @@ class LaunchedScreen(RunScreen):
     def action_setup(self) -> None:
         self.post_message(ShowSetup())
 
-    def action_restart(self) -> None:
-        self.post_message(Relaunch())
+    async def _agreed(self, verb: str) -> bool:
+        """Loading a large model again takes minutes."""
+        question = f"{verb} {self.status.model}? Replies under way end with it."
+        return self.status.state != "ready" or bool(await self.app.push_screen_wait(Confirm(question, verb)))
+
+    @work(group="stop")
+    async def action_restart(self) -> None:
+        if await self._agreed("Restart"):
+            self.post_message(Relaunch())
 
     def action_fix(self) -> None:
         self.post_message(Relaunch(self._fix))
@@ -165,7 +172,8 @@ class LaunchedScreen(RunScreen):
     async def action_stop(self) -> None:
         if self.status.state != "ready":
             self.action_setup()
-        await self._stop()
+        if await self._agreed("Stop"):
+            await self._stop()
 
 
 class AttachedScreen(RunScreen):

@@ -12,6 +12,7 @@ from textual.widgets import Input, Label, Select, Static
 
 from tplocal.app.literal import plain
 from tplocal.app.tui.dialogs import titled
+from tplocal.app.tui.inputs import LiteralInput
 from tplocal.core.settings import DTYPE_BYTES
 from tplocal.core.text.printable import printable
 
@@ -36,6 +37,8 @@ _FIELDS = {
     "port": _Field("API port", "8000", "0 takes any free port."),
     "api_key": _Field("API key", "none", "The key that other programs must send."),
     "no_api_key": _Field("Open API", "no", "Serve beyond loopback without a key.", _YES),
+    "cors_origins": _Field("Web pages", "none", "Origins that may call the API, such as http://localhost:3000."),
+    "max_queue": _Field("Queue", "128", "How many API requests may wait for their turn."),
     "chat_template": _Field("Template", "the model's", "A Jinja file with another chat template."),
     "stall_timeout": _Field("Patience", "auto", "Seconds that a rank may go without progress."),
     "share_gpu": _Field("Share GPU", "no", "Several ranks on one card. For testing only: it is slow.", _YES),
@@ -61,7 +64,9 @@ class SettingsForm(Vertical):
                     yield Select(choices, allow_blank=False, value=self._shown(name), id=name, compact=True)
                 else:
                     secret = name == "api_key"
-                    yield Input(self._shown(name), placeholder=field.default, password=secret, id=name, compact=True)
+                    yield LiteralInput(
+                        self._shown(name), placeholder=field.default, password=secret, id=name, compact=True
+                    )
         yield Static(_RESTING_HINT, id="hint")
 
     def _control(self, name: str) -> Input | Select[str]:

@@ -15,6 +15,7 @@ from textual.widgets import Input, OptionList
 from tplocal.app.literal import plain
 from tplocal.app.tui.background import in_background
 from tplocal.app.tui.dialogs import titled
+from tplocal.app.tui.inputs import LiteralInput
 from tplocal.app.tui.setup.marks import Mark, mark
 from tplocal.core.checkpoint import catalog
 from tplocal.core.checkpoint.catalog import Entry
@@ -44,7 +45,7 @@ class ModelPicker(Vertical):
         titled(self, "Model", "↑↓ choose · Enter launches")
         self.model = ""  # the highlighted one
         self._pinned = False  # whether the user chose it, or it merely comes first
-        self._box = Input(placeholder="Search, or type a hub id or a folder", compact=True, id="model")
+        self._box = LiteralInput(placeholder="Search, or type a hub id or a folder", compact=True, id="model")
         self._list = OptionList(classes="rows")
         self._list.can_focus = False
         self._at_hand: list[Entry] = []

@@ -10,6 +10,7 @@ from textual import work
 from textual.app import ComposeResult
 from textual.containers import VerticalScroll
 from textual.widgets import Static
+from textual.worker import Worker
 
 from tplocal.app.literal import plain, problem_view
 from tplocal.app.tui.background import in_background
@@ -32,6 +33,7 @@ class PlanPanel(VerticalScroll):
         self.obstacle: Problem | None = None  # None too while the plan is being made
         self.fix: Fix = ()
         self._checkpoint: Checkpoint | None = None
+        self._planning: Worker[None] | None = None
         self._content = Static(plain("Looking at this machine", "dim"))
 
     def compose(self) -> ComposeResult:
@@ -47,7 +49,11 @@ class PlanPanel(VerticalScroll):
 
     def follow(self, machine: Machine, settings: Settings, entry: Entry | None) -> None:
         self.obstacle, self.fix = None, ()
-        self._plan(machine, settings, entry)
+        self._planning = self._plan(machine, settings, entry)
+
+    @property
+    def pending(self) -> bool:
+        return self._planning is None or not self._planning.is_finished
 
     @work(exclusive=True, group="plan")
     async def _plan(self, machine: Machine, settings: Settings, entry: Entry | None) -> None:

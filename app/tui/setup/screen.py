@@ -62,6 +62,7 @@ class SetupScreen(Page):
         self._other_machine, self._survey = other_machine, survey
         self._machine: Machine | None = None  # as the plan has it
         self._plan_is_old = False  # a launch may have downloaded the model, or given back memory
+        self._planned: dict[str, str] = {}
         self._profile: str | None = None
         self._gpus, self._picker, self._form, self._plan = GpuList(), ModelPicker(), SettingsForm(), PlanPanel()
 
@@ -135,8 +136,9 @@ class SetupScreen(Page):
     def _changed(self) -> None:
         if self._machine is None or not self._picker.model:
             return
+        self._planned = self._options()
         try:
-            settings = parse_settings(self._options())
+            settings = parse_settings(self._planned)
         except InputError as error:
             self._plan.refuse(error)
             return
@@ -148,7 +150,14 @@ class SetupScreen(Page):
 
     @on(Input.Submitted)
     @on(Button.Pressed, "#launch")
-    def action_launch(self) -> None:
+    @work(exclusive=True, group="launch")
+    async def action_launch(self) -> None:
+        # A launch stops the model that runs, so a slip of the keys must show in the plan first.
+        chosen = self._options()
+        while self.launched and (self._machine is None or self._plan.pending or self._planned != chosen):
+            await asyncio.sleep(0.05)
+            if self._options() != chosen or not self.is_current:
+                return
         try:
             if self._other_machine:
                 raise InputError(f"This plan is for {self._other_machine.name}.", "Ctrl+G goes back to this machine.")

@@ -1,0 +1,76 @@
+"""Request bodies, within limits. Unknown fields are ignored; those that would change the answer are refused."""
+
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from tplocal.app.server.errors import unsupported
+from tplocal.core.errors import InputError
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+MAX_NESTING = 64
+MAX_ANSWERS = 128  # prompts times n
+
+
+def decode_json(data: bytes | bytearray | str) -> Any:
+    try:
+        value = msgspec.json.decode(data)
+    except RecursionError:
+        raise _too_deep() from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InputError(f"Invalid request: {error}.") from None
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)]
+        if not containers:
+            return value
+        level = [child for container in containers for child in container]
+    raise _too_deep()
+
+
+def _too_deep() -> InputError:
+    return InputError(f"The request nests deeper than {MAX_NESTING} levels.")
+
+
+def convert(value: object, schema: type[T], where: str = "") -> T:
+    try:
+        return msgspec.convert(value, schema)
+    except msgspec.ValidationError as error:
+        raise InputError(f"Invalid {where or 'request'}: {error}.".replace("$.", "")) from None
+
+
+class Body(Struct, kw_only=True):
+    # A field that is not honoured, with the values at which it asks for nothing.
+    refused: ClassVar[dict[str, tuple[object, ...]]] = {}
+
+    @classmethod
+    def read(cls: type[T], data: bytes | bytearray) -> T:
+        fields = convert(decode_json(data), Json)
+        for name, harmless in cls.refused.items():  # type: ignore[attr-defined]
+            if fields.get(name) not in (None, *harmless):
+                raise unsupported(f"The field {name}")
+        return convert(fields, cls)
+
+
+class Generating(Body, kw_only=True):
+    """What every dialect takes, as its own or as an extension."""
+
+    refused = dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "grammar", "structured_outputs"), ())
+
+    stream: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    ignore_eos: bool | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+
+    def sampling(self) -> Json:
+        return {name: getattr(self, name) for name in Generating.__struct_fields__ if name != "stream"}

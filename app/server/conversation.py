@@ -1,0 +1,75 @@
+"""The pieces of a conversation that the dialects have in common, in the form that chat templates take."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from tplocal.app.server.bodies import Json, decode_json
+from tplocal.app.server.errors import unsupported
+from tplocal.core.errors import InputError
+
+ToolName = Annotated[str, Meta(pattern=r"^[\w.:/-]{1,128}$")]
+_TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+
+
+class TextPart(Struct):
+    type: str
+    text: str = ""
+    refusal: str | None = None
+
+
+Content = str | list[TextPart] | None
+
+
+def text_of(content: Content) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    if other := next((part.type for part in content if part.type not in _TEXT_TYPES), None):
+        raise unsupported(f"Content of the type {other!r}", "Send text only.")
+    return "\n".join(part.text or part.refusal or "" for part in content)
+
+
+class Function(Struct, kw_only=True):
+    name: ToolName
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+    def for_template(self) -> Json:
+        described = {"name": self.name, "description": self.description or ""}
+        described_in_full: Json = {**described, "parameters": self.parameters or {"type": "object", "properties": {}}}
+        return described_in_full | ({"strict": True} if self.strict else {})
+
+
+def tool_call(call_id: str, name: str, arguments: Any) -> Json:
+    if isinstance(arguments, str):
+        # A model's own broken JSON comes back in the history, and must not end the conversation.
+        with suppress(InputError):
+            arguments = decode_json(arguments or "{}")
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def choose_tools(tools: list[Json], mode: str, names: Sequence[str] = ()) -> tuple[list[Json], list[str]]:
+    """The tools to offer, and those of which one must be called. `mode` is none, auto or required."""
+    if mode == "required" and not tools:
+        raise InputError("tool_choice asks for a call, but there are no tools.")
+    if mode == "required":
+        return tools, list(names) or [tool["name"] for tool in tools]
+    return [tool for tool in tools if mode == "auto" and (not names or tool["name"] in names)], []
+
+
+def tidied(messages: list[Json]) -> list[Json]:
+    """Templates take one system message, and some want a result to name its function."""
+    opening = next((place for place, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    system = "\n\n".join(message["content"] for message in messages[:opening])
+    names = {call["id"]: call["function"]["name"] for each in messages for call in each.get("tool_calls", ())}
+    for message in messages:
+        if name := names.get(message.get("tool_call_id")):
+            message.setdefault("name", name)
+    return [{"role": "system", "content": system}] * bool(opening) + messages[opening:]
+
+
+def effort_variables(effort: str | None) -> Json:
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}

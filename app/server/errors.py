@@ -1,0 +1,53 @@
+"""Failures as HTTP statuses, in the shape of the dialect that was spoken."""
+
+from typing import Any
+
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from tplocal.core.errors import InputError, TplocalError
+
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
+class HttpError(TplocalError):
+    def __init__(self, status: int, message: str, code: str = "") -> None:
+        super().__init__(message, code=code)
+        self.status = status
+
+
+def unsupported(what: str, remedy: str = "") -> InputError:
+    return InputError(f"{what} is not supported.", remedy, code="unsupported_parameter")
+
+
+def http_error(error: Exception) -> HttpError:
+    if isinstance(error, HttpError):
+        return error
+    if isinstance(error, HTTPException):
+        return HttpError(error.status_code, error.detail)
+    if isinstance(error, TplocalError):
+        return HttpError(400 if isinstance(error, InputError) else 503, str(error), error.code)
+    # Its text could hold a part of the prompt, so it goes to the caller and to no log.
+    return HttpError(500, f"tplocal itself failed: {error!r}. Please report this.", "internal")
+
+
+def openai_error(error: HttpError) -> dict[str, Any]:
+    kind = "rate_limit_error" if error.status == 429 else "invalid_request_error"
+    details = {"message": error.message, "type": kind if error.status < 500 else "server_error"}
+    return {"error": details | {"param": None, "code": error.code or None}}
+
+
+def anthropic_error(error: HttpError) -> dict[str, Any]:
+    kind = _ANTHROPIC_KINDS.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": error.message}}
+
+
+def error_response(path: str, error: HttpError) -> JSONResponse:
+    body = anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
+    return JSONResponse(body, error.status, {"Retry-After": "1"} if error.status == 429 else None)

@@ -1,0 +1,68 @@
+"""Prometheus metrics, under vLLM's names, so that its dashboards work."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from fastapi import Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tplocal.app.server.http import gateway
+from tplocal.core.dispatch import Dispatcher
+from tplocal.core.errors import TplocalError
+
+
+async def metrics(request: Request) -> Response:
+    try:
+        requests = gateway(request).requests()
+    except TplocalError:
+        requests = None
+    return Response(generate_latest(_Snapshot(requests, gateway(request).refused)), media_type=CONTENT_TYPE_LATEST)
+
+
+class _Snapshot(Collector):
+    def __init__(self, requests: Dispatcher | None, refused: int) -> None:
+        self._requests, self._refused = requests, refused
+
+    def collect(self) -> Iterator[Metric]:
+        ready = bool(self._requests and self._requests.healthy)
+        yield GaugeMetricFamily("tplocal:ready", "1 while every rank is ready.", ready)
+        yield CounterMetricFamily("tplocal:requests_refused", "Requests that found the queue full.", self._refused)
+        if self._requests:
+            yield from _of_the_model(self._requests)
+
+
+def _of_the_model(requests: Dispatcher) -> Iterator[Metric]:
+    load, tally, model = requests.load, requests.tally, requests.plan.checkpoint.name
+    gauge, counter = GaugeMetricFamily, CounterMetricFamily
+    for kind, name, meaning, value in (
+        (gauge, "num_requests_running", "Requests in the batch.", load.running),
+        (gauge, "num_requests_waiting", "Requests that wait for the batch.", load.waiting),
+        (gauge, "kv_cache_usage_perc", "The share of the cache in use, 0 to 1.", load.held_pages / load.total_pages),
+        (counter, "num_preemptions", "Requests that gave up their cache to older ones.", load.preemptions),
+        (counter, "prompt_tokens", "Tokens of prompts.", tally.prompt_tokens),
+        (counter, "generation_tokens", "Generated tokens.", tally.generated_tokens),
+        (counter, "prefix_cache_queries", "Prompt tokens looked for in the cache.", tally.prompt_tokens),
+        (counter, "prefix_cache_hits", "Prompt tokens found in the cache.", tally.cached_tokens),
+    ):
+        family = kind(f"vllm:{name}", meaning, labels=["model_name"])
+        family.add_metric([model], value)
+        yield family
+
+    finished = counter("vllm:request_success", "Finished requests.", labels=["model_name", "finished_reason"])
+    for reason, count in tally.finished.items():
+        finished.add_metric([model, reason], count)
+    yield finished
+
+    for name, meaning, counted in (
+        ("time_to_first_token_seconds", "From the submission to the first token.", tally.first_token_seconds),
+        ("request_time_per_output_token_seconds", "A request's mean time between tokens.", tally.token_seconds),
+        ("e2e_request_latency_seconds", "From the submission to the last token.", tally.request_seconds),
+        ("request_prompt_tokens", "The lengths of prompts.", tally.prompt_sizes),
+        ("request_generation_tokens", "The lengths of answers.", tally.answer_sizes),
+    ):
+        histogram = HistogramMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
+        bounds = [*(str(round(float(bound), 6)) for bound in counted.bounds), "+Inf"]
+        histogram.add_metric([model], list(zip(bounds, accumulate(counted.counts), strict=True)), counted.total)
+        yield histogram

@@ -1,0 +1,134 @@
+"""The request of a chat completion."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tplocal.app.server.bodies import Generating, Json
+from tplocal.app.server.conversation import (
+    Content,
+    Function,
+    choose_tools,
+    effort_variables,
+    text_of,
+    tidied,
+    tool_call,
+)
+from tplocal.app.server.errors import unsupported
+from tplocal.app.server.openai.choices import ChoicesBody, TopCount
+from tplocal.core.errors import InputError
+from tplocal.core.text.chat_request import ChatRequest
+
+
+class _Called(Struct):
+    name: str
+    arguments: str | Json = ""
+
+
+class _ToolCall(Struct):
+    function: _Called
+    id: str = ""
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = None
+    name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+
+    def for_template(self) -> Json:
+        calls = [tool_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls or ()]
+        extras = {
+            "name": self.name,
+            "reasoning_content": self.reasoning_content or self.reasoning,
+            "tool_calls": calls,
+            "tool_call_id": self.tool_call_id,
+        }
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": text_of(self.content)} | {key: each for key, each in extras.items() if each}
+
+
+class _Tool(Struct):
+    type: str = "function"
+    function: Function | None = None
+
+    def for_template(self) -> Json:
+        if self.type != "function":
+            raise unsupported(f"A tool of the type {self.type!r}", "Use function tools.")
+        if self.function is None:
+            raise InputError("A tool needs a function.")
+        return self.function.for_template()
+
+
+class _AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _ToolChoice(_Tool):
+    allowed_tools: _AllowedTools | None = None
+
+
+class _Schema(Struct):
+    schema: Json | None = None
+
+
+class Format(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+    schema: Json | None = None  # where the Responses API and llama.cpp have it
+
+    def enforced(self) -> Json | None:
+        schema = self.json_schema.schema if self.json_schema else self.schema
+        if self.type == "json_schema" and schema is None:
+            raise InputError("A format of the type json_schema needs a schema.")
+        return None if self.type == "text" else {"type": "object"} if schema is None else schema
+
+
+class ChatBody(ChoicesBody, kw_only=True):
+    refused = Generating.refused | {
+        "audio": (),
+        "modalities": (["text"],),
+        "functions": ([],),
+        "function_call": ("none",),
+        "web_search_options": (),
+        "continue_final_message": (False,),
+    }
+
+    messages: list[Message]
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: TopCount | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | _ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: Format | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json | None = None
+    add_generation_prompt: bool = True
+
+    def sampling(self) -> Json:
+        limit = {} if self.max_completion_tokens is None else {"max_tokens": self.max_completion_tokens}
+        return super().sampling() | limit | {"logprobs": self.top_logprobs or 0 if self.logprobs else None}
+
+    def request(self) -> ChatRequest:
+        tools, choice = [tool.for_template() for tool in self.tools or ()], self.tool_choice or "auto"
+        parallel = self.parallel_tool_calls is not False
+        if isinstance(choice, str):
+            tools, forced = choose_tools(tools, choice)
+        elif allowed := choice.allowed_tools:
+            tools, forced = choose_tools(tools, allowed.mode, [tool.for_template()["name"] for tool in allowed.tools])
+        else:
+            (tools, forced), parallel = choose_tools(tools, "required", [choice.for_template()["name"]]), False
+        variables = {"add_generation_prompt": self.add_generation_prompt} | effort_variables(self.reasoning_effort)
+        return ChatRequest(
+            tidied([message.for_template() for message in self.messages]),
+            tools,
+            forced,
+            parallel,
+            self.response_format.enforced() if self.response_format else None,
+            template_variables=variables | (self.chat_template_kwargs or {}),
+        )

@@ -1,0 +1,79 @@
+"""What chat completions and completions share: options, the envelope, usage, and the end of a stream."""
+
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import Annotated, Any
+
+from fastapi import Response
+from msgspec import Meta, Struct
+
+from tplocal.app.server.bodies import Generating, Json
+from tplocal.app.server.errors import http_error, openai_error
+from tplocal.app.server.http import Call, event, event_stream, json_response, new_id
+from tplocal.core.errors import TplocalError
+
+TopCount = Annotated[int, Meta(ge=0, le=20)]
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class ChoicesBody(Generating, kw_only=True):
+    n: Annotated[int, Meta(ge=1)] | None = None
+    stop: str | list[str] | None = None
+    max_tokens: int | None = None
+    stream_options: _StreamOptions | None = None
+    return_token_ids: bool | None = None
+
+    def sampling(self) -> Json:
+        return super().sampling() | {"stop": self.stop, "max_tokens": self.max_tokens}
+
+
+class Envelope:
+    def __init__(self, call: Call[Any], prefix: str, kind: str) -> None:
+        self._call, self._body = call, call.body
+        self._fields = {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": call.model}
+
+    def choice(self, index: int, content: Json, logprobs: Json | None, finish: str | None) -> Json:
+        choice = {"index": index, **content, "logprobs": logprobs, "finish_reason": finish}
+        if finish and self._body.return_token_ids:
+            choice["token_ids"] = self._call.generations[index].tokens
+        return choice
+
+    def _usage(self) -> Json:
+        generations = self._call.generations
+        prompts = generations[:: self._body.n or 1]  # a prompt counts once, however many answers it has
+        prompt = sum(each.prompt_tokens for each in prompts)
+        completion = 0 if self._body.max_tokens == 0 else sum(len(each.tokens) for each in generations)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts)},
+        }
+
+    def whole(self, choices: Sequence[Json]) -> Response:
+        return json_response(self._fields | {"choices": choices, "usage": self._usage()})
+
+    def streamed(self, choices: AsyncIterator[Json]) -> Response:
+        async def events() -> AsyncIterator[bytes]:
+            try:
+                async for choice in choices:
+                    yield event(self._fields | {"choices": [choice]})
+            except TplocalError as error:
+                yield event(openai_error(http_error(error)))
+                return
+            if self._body.stream_options and self._body.stream_options.include_usage:
+                yield event(self._fields | {"choices": [], "usage": self._usage()})
+            yield b"data: [DONE]\n\n"
+
+        return event_stream(events())
+
+
+def token_text(data: bytes) -> str:
+    """A token may be part of a character. OpenAI spells such a one out, which also keeps two of them apart."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -1,0 +1,123 @@
+"""The request of the Responses API. Nothing is stored, so each request carries its whole conversation."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from tplocal.app.server.bodies import Generating, Json, convert
+from tplocal.app.server.conversation import (
+    Content,
+    Function,
+    TextPart,
+    choose_tools,
+    effort_variables,
+    text_of,
+    tidied,
+    tool_call,
+)
+from tplocal.app.server.errors import unsupported
+from tplocal.app.server.openai.chat_body import Format
+from tplocal.app.server.openai.choices import TopCount
+from tplocal.core.text.chat_request import ChatRequest
+
+
+class _Item(Struct):
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] = "user"
+    content: Content = None
+    call_id: str = ""
+    name: str = ""
+    arguments: str = ""
+    output: Content = None
+
+
+class _ToolChoice(Struct):
+    type: str
+    name: str = ""
+    mode: Literal["auto", "required"] = "required"
+    tools: list["_ToolChoice"] = []
+
+
+class _Text(Struct):
+    format: Format | None = None
+
+
+class _Reasoning(Struct):
+    effort: str | None = None
+
+
+class ResponsesBody(Generating, kw_only=True):
+    refused = Generating.refused | {
+        "previous_response_id": (),
+        "conversation": (),
+        "prompt": (),
+        "background": (False,),
+        "truncation": ("disabled",),
+    }
+
+    input: str | list[_Item]
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    tools: list[Json] | None = None
+    tool_choice: Literal["none", "auto", "required"] | _ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    text: _Text | None = None
+    reasoning: _Reasoning | None = None
+    include: list[str] | None = None
+    top_logprobs: TopCount | None = None
+    metadata: Json | None = None
+    chat_template_kwargs: Json | None = None
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or ())
+
+    def sampling(self) -> Json:
+        logprobs = self.top_logprobs or 0 if self.wants_logprobs else None
+        return super().sampling() | {"max_tokens": self.max_output_tokens, "logprobs": logprobs}
+
+    def request(self) -> ChatRequest:
+        tools, choice = list(map(_function, self.tools or ())), self.tool_choice or "auto"
+        parallel = self.parallel_tool_calls is not False
+        if isinstance(choice, str):
+            tools, forced = choose_tools(tools, choice)
+        elif choice.type == "allowed_tools":
+            tools, forced = choose_tools(tools, choice.mode, [tool.name for tool in choice.tools])
+        elif choice.type == "function":
+            (tools, forced), parallel = choose_tools(tools, "required", [choice.name]), False
+        else:
+            raise unsupported(f"A tool_choice of the type {choice.type!r}")
+        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for item in [_Item(content=self.input)] if isinstance(self.input, str) else self.input:
+            _add(messages, item)
+        variables = effort_variables(self.reasoning.effort if self.reasoning else None)
+        schema = self.text.format.enforced() if self.text and self.text.format else None
+        return ChatRequest(
+            tidied(messages), tools, forced, parallel, schema, "", variables | (self.chat_template_kwargs or {})
+        )
+
+
+def _function(tool: Json) -> Json:
+    if tool.get("type", "function") != "function":
+        raise unsupported(f"A tool of the type {tool['type']!r}", "Use function tools.")
+    return convert(tool, Function, "tool").for_template()
+
+
+def _add(messages: list[Json], item: _Item) -> None:
+    if item.type == "function_call_output":
+        messages.append({"role": "tool", "content": text_of(item.output), "tool_call_id": item.call_id})
+    elif item.type == "message" and item.role != "assistant":
+        messages.append({"role": "user" if item.role == "user" else "system", "content": text_of(item.content)})
+    elif item.type in ("message", "reasoning", "function_call"):
+        # The items of one turn of the model make one message.
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        turn = messages[-1]
+        if item.type == "function_call":
+            turn.setdefault("tool_calls", []).append(tool_call(item.call_id, item.name, item.arguments))
+        elif item.type == "message":
+            turn["content"] = "\n".join(filter(None, [turn["content"], text_of(item.content)]))
+        elif isinstance(item.content, list):
+            turn["reasoning_content"] = text_of([TextPart("text", part.text) for part in item.content])
+    else:
+        raise unsupported(f"An input item of the type {item.type!r}")

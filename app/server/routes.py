@@ -1,0 +1,70 @@
+"""Every route, and the OpenAPI document that describes them."""
+
+from collections.abc import Awaitable, Callable
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from tplocal.app.server import model_routes
+from tplocal.app.server.anthropic.body import MessagesBody
+from tplocal.app.server.anthropic.messages import count_tokens, messages
+from tplocal.app.server.bodies import Body, Json
+from tplocal.app.server.errors import error_response, http_error
+from tplocal.app.server.http import Gateway, json_response
+from tplocal.app.server.metrics import metrics
+from tplocal.app.server.openai.chat import chat_completions
+from tplocal.app.server.openai.chat_body import ChatBody
+from tplocal.app.server.openai.completions import CompletionBody, completions
+from tplocal.app.server.openai.responses import responses
+from tplocal.app.server.openai.responses_body import ResponsesBody
+
+_Handler = Callable[[Request], Awaitable[Response]]
+
+_GET: dict[str, _Handler] = {"/health": model_routes.health, "/metrics": metrics, "/v1/models": model_routes.models}
+_POST: dict[str, tuple[_Handler, type[Body]]] = {
+    "/v1/chat/completions": (chat_completions, ChatBody),
+    "/v1/completions": (completions, CompletionBody),
+    "/v1/responses": (responses, ResponsesBody),
+    "/v1/messages": (messages, MessagesBody),
+    "/v1/messages/count_tokens": (count_tokens, MessagesBody),
+    "/tokenize": (model_routes.tokenize, model_routes.TokenizeBody),
+    "/detokenize": (model_routes.detokenize, model_routes.DetokenizeBody),
+}
+
+
+def build_api(gateway: Gateway) -> FastAPI:
+    api = FastAPI(docs_url=None, redoc_url=None, openapi_url=None)
+    api.state.gateway = gateway
+    for path, handler in (_GET | {"/v1/models/{name:path}": model_routes.model, "/openapi.json": _openapi}).items():
+        api.add_route(path, _answering_failures(handler), ["GET"])
+    for path, (handler, _) in _POST.items():
+        api.add_route(path, _answering_failures(handler), ["POST"])
+    api.add_exception_handler(HTTPException, _refuse)
+    return api
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return error_response(request.scope["path"], http_error(error))
+
+
+def _answering_failures(handler: _Handler) -> _Handler:
+    async def answer(request: Request) -> Response:
+        try:
+            return await handler(request)
+        except Exception as error:
+            return await _refuse(request, error)
+
+    return answer
+
+
+async def _openapi(request: Request) -> Response:
+    bodies = [body for _, body in _POST.values()]
+    schemas, components = msgspec.json.schema_components(bodies, ref_template="#/components/schemas/{name}")
+    answers = {"responses": {"default": {"description": "The answer, or an error in the dialect's shape."}}}
+    paths: Json = {path: {"get": answers} for path in _GET}
+    for path, schema in zip(_POST, schemas, strict=True):
+        content = {"application/json": {"schema": schema}}
+        paths[path] = {"post": answers | {"requestBody": {"required": True, "content": content}}}
+    info = {"title": "tplocal", "version": "1"}
+    return json_response({"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": components}})

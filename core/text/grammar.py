@@ -1,0 +1,73 @@
+"""What an answer may be, in llguidance's form of Lark: JSON of a schema, or tool calls, after any reasoning."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from tplocal.core.text import reasoning, tool_formats
+from tplocal.core.text.chat_request import ChatRequest
+from tplocal.core.text.tool_formats import ToolFormat
+
+Reasoning = Literal["open", "optional", "none"]
+
+# With free white space, a model that is unsure writes it until the limit.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Tool schemas come from many hands. What cannot be enforced in them is let through, unless the tool is `strict`.
+_LENIENT = {"lenient": True, "coerce_one_of": True}
+
+
+def grammar_for(
+    request: ChatRequest, form: ToolFormat, thinking: Reasoning, special_id: Callable[[str], int | None]
+) -> str:
+    def marker(text: str) -> str:
+        token = special_id(text)
+        return _literal(text) if token is None else f"<[{token}]>"
+
+    rules, answers = [], []
+    if request.schema is not None and not request.forced:
+        rules.append(f"document: {_json_rule(request.schema, _LAYOUT)}")
+        answers.append("document")
+    if tools := [tool for tool in request.tools if not request.forced or tool["name"] in request.forced]:
+        for place, tool in enumerate(tools):
+            schema = {"type": "object", **(tool.get("parameters") or {"additionalProperties": False})}
+            rules.append(f"arguments{place}: {_json_rule(schema, _LAYOUT | ({} if tool.get('strict') else _LENIENT))}")
+        calls = [_call(form, tool["name"], f"arguments{place}", marker) for place, tool in enumerate(tools)]
+        rules.append(f"call: {' | '.join(calls)}")
+        answers.append(_calls(form, request.parallel, marker))
+    rules.append(f"answer: {' | '.join(answers)}")
+
+    if special_id(reasoning.CLOSE) is None:
+        rules.append(r"thought[lazy]: /(?s:.*)<\/think>/")
+    else:
+        rules.append(f"thought: /(?s:.*)/ {marker(reasoning.CLOSE)}")
+    thought = r"thought /\n{1,2}/?"
+    opening = {"open": thought, "optional": f"({marker(reasoning.OPEN)} {thought})?", "none": ""}[thinking]
+    return "\n".join([f"start: {opening} answer", *rules])
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _json_rule(schema: Mapping[str, Any], options: Mapping[str, object]) -> str:
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+
+
+def _call(form: ToolFormat, name: str, arguments: str, marker: Callable[[str], str]) -> str:
+    if form == "mistral-args":
+        return f"{_literal(name)} {marker(tool_formats.MISTRAL_ARGUMENTS)} {arguments}"
+    head = f'{{"name": {_literal(name)}, "{"parameters" if form == "llama3" else "arguments"}": '
+    return f'{_literal(head)} {arguments} "}}"'
+
+
+def _calls(form: ToolFormat, parallel: bool, marker: Callable[[str], str]) -> str:
+    if form == "llama3":  # its templates take back only one call a turn
+        return "call"
+    if form == "mistral":
+        more = '(", " call)*' if parallel else ""
+        return f'{marker(tool_formats.MISTRAL_CALLS)} " "? "[" call {more} "]"'
+    if form == "mistral-args":
+        return f"({marker(tool_formats.MISTRAL_CALLS)} call){'+' if parallel else ''}"
+    # Qwen's XML form has no types to enforce, so a forced call is JSON there as well.
+    one = rf'{marker(tool_formats.CALL_OPEN)} "\n" call "\n" {marker(tool_formats.CALL_CLOSE)}'
+    return rf'{one} ("\n" {one})*' if parallel else one

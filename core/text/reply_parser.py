@@ -1,0 +1,151 @@
+"""Divide a reply into reasoning, text and tool calls as it arrives. What turns out not to be a call stays text."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
+
+from tplocal.core.text import tool_formats as tags
+from tplocal.core.text.reader import Reader, Reading
+from tplocal.core.text.reasoning import ReasoningSplitter
+from tplocal.core.text.tool_formats import ToolFormat
+from tplocal.core.text.xml_arguments import read_parameters
+
+
+class Part(NamedTuple):
+    """A `call` has the function's name, and the `arguments` after it join to that call's JSON."""
+
+    kind: Literal["reasoning", "text", "call", "arguments"]
+    text: str
+
+
+def joined(parts: Sequence[Part]) -> list[Part]:
+    """With neighbours of one kind merged."""
+    merged: list[Part] = []
+    for part in parts:
+        if merged and merged[-1].kind == part.kind != "call":
+            merged[-1] = Part(part.kind, merged[-1].text + part.text)
+        else:
+            merged.append(part)
+    return merged
+
+
+class ReplyParser:
+    def __init__(self, prompt_end: str, form: ToolFormat, tools: Sequence[Mapping[str, Any]]) -> None:
+        self.calls = 0
+        self._splitter = ReasoningSplitter(prompt_end)
+        self._schemas = {tool["name"]: tool.get("parameters") for tool in tools}
+        self._form = form
+        self._reader = Reader()
+        self._parts: list[Part] = []
+        self._space = ""  # white space is held until it is known not to border on a call
+        self._after_call = False
+        self._steps = self._reply()
+
+    def push(self, text: str, *, last: bool = False) -> list[Part]:
+        reasoning, answer = self._splitter.push(text, last=last)
+        self._parts = [Part("reasoning", reasoning)]
+        if self._schemas:
+            self._reader.unread, self._reader.ended = self._reader.unread + answer, last
+            next(self._steps, None)
+        else:
+            self._parts.append(Part("text", answer))
+        return joined([part for part in self._parts if part.text])
+
+    def _say(self, text: str) -> None:
+        text = (self._space + text).lstrip() if self._after_call else self._space + text
+        words = text.rstrip()
+        self._parts.append(Part("text", words))
+        self._space, self._after_call = text[len(words) :], self._after_call and not words
+
+    def _begin(self, name: str) -> None:
+        self._parts.append(Part("call", name))
+        self.calls, self._space, self._after_call = self.calls + 1, "", True
+
+    def _argue(self, text: str) -> None:
+        self._parts.append(Part("arguments", text))
+
+    def _reply(self) -> Reading[None]:
+        if self._form == "llama3":  # its calls have no marker, and are the whole reply
+            while (yield from self._attempt(self._json_call)):
+                yield from self._reader.take(";")
+            yield from self._reader.until(self._say)
+        else:
+            mistral = self._form in ("mistral", "mistral-args")
+            while (yield from self._reader.until(self._say, tags.MISTRAL_CALLS if mistral else tags.CALL_OPEN)):
+                yield from self._attempt(self._mistral_calls if mistral else self._tagged_call)
+        self._parts.append(Part("text", self._space))
+
+    def _attempt(self, read: Callable[[], Reading[None]]) -> Reading[bool]:
+        calls, self._reader.trail = self.calls, []
+        yield from read()
+        if self.calls == calls:
+            self._say("".join(self._reader.trail))
+        return self.calls > calls
+
+    def _tagged_call(self) -> Reading[None]:
+        reader = self._reader
+        yield from reader.take(tags.CALL_OPEN)
+        if (yield from reader.take("<function=")):
+            name: list[str] = []
+            if (yield from reader.until(name.append, ">", "\n")) == ">" and "".join(name).strip():
+                yield from reader.take(">")
+                self._begin(called := "".join(name).strip())
+                yield from read_parameters(reader, self._schemas.get(called), self._argue)
+                yield from reader.take("</function>")
+        else:
+            yield from self._json_call()
+        yield from reader.take(tags.CALL_CLOSE)
+
+    def _mistral_calls(self) -> Reading[None]:
+        reader = self._reader
+        yield from reader.take(tags.MISTRAL_CALLS)
+        if (yield from reader.take("[")):
+            while (yield from self._attempt_within(self._json_call)) and (yield from reader.take(",")):
+                pass
+            yield from reader.take("]")
+            return
+        name: list[str] = []
+        if (yield from reader.until(name.append, tags.MISTRAL_ID, tags.MISTRAL_ARGUMENTS, "{", " ")) == tags.MISTRAL_ID:
+            yield from reader.until(len, tags.MISTRAL_ARGUMENTS)
+        yield from reader.take(tags.MISTRAL_ARGUMENTS)
+        yield from reader.skip_space()
+        if name and (yield from reader.sees("{")):
+            self._begin("".join(name).strip())
+            yield from reader.json_value(self._argue)
+
+    def _attempt_within(self, read: Callable[[], Reading[None]]) -> Reading[bool]:
+        calls = self.calls
+        yield from read()
+        return self.calls > calls
+
+    def _json_call(self) -> Reading[None]:
+        """An object with a name and arguments. Where the name comes first, the arguments are passed on as they come."""
+        reader, name, arguments, begun = self._reader, "", None, False
+        more = yield from reader.take("{")
+        while more and isinstance(key := (yield from self._value()), str) and (yield from reader.take(":")):
+            yield from reader.skip_space()
+            if key in ("arguments", "parameters") and name and not begun and (yield from reader.sees("{")):
+                self._begin(name)
+                begun = True
+                yield from reader.json_value(self._argue)
+            elif key in ("arguments", "parameters"):
+                arguments = yield from self._value()
+            elif isinstance(value := (yield from self._value()), str) and key == "name":
+                # Without a marker, only a known name tells a call from an answer in JSON.
+                if self._form == "llama3" and value not in self._schemas:
+                    return
+                name = value
+            more = yield from reader.take(",")
+        if (yield from reader.take("}")) and name and not begun:
+            self._begin(name)
+            self._argue(arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False))
+
+    def _value(self) -> Reading[Any]:
+        pieces: list[str] = []
+        yield from self._reader.json_value(pieces.append)
+        with suppress(ValueError, RecursionError):
+            # An escaped half of a surrogate pair could not be sent on.
+            json.dumps(value := json.loads("".join(pieces)), ensure_ascii=False).encode()
+            return value
+        return None

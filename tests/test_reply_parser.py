@@ -1,0 +1,156 @@
+"""Replies are divided alike wherever their text is cut."""
+
+import json
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tplocal.core.text.reply_parser import ReplyParser, joined
+from tplocal.core.text.tool_formats import MARKERS, detect_format, for_template
+
+PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "note": {"type": ["string", "null"]}}
+TOOLS = [{"name": "weather", "parameters": {"properties": PROPERTIES}}, {"name": "clock"}]
+ARGUMENTS = '{"city": "東京 \\"}\\\\ </tool_call> 🌦", "days": [1, {"a": 2}]}'
+WEATHER, CLOCK = [("call", "weather"), ("arguments", ARGUMENTS)], [("call", "clock"), ("arguments", "{}")]
+XML = '<tool_call>\n<function=weather>\n<parameter=city>\n007\n"x"\n</parameter>\n<parameter=days>\n3\n</parameter>\n'
+CASES = [
+    (
+        "hermes",
+        "<think>\nhm <tool_call>\n</think>\n\nOne moment.\n"
+        f'<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n'
+        '</tool_call>\n<tool_call>{"name":"clock"}</tool_call>\n',
+        [("reasoning", "hm <tool_call>"), ("text", "One moment."), *WEATHER, *CLOCK],
+    ),
+    (
+        "hermes",
+        '<tool_call>{"arguments": "{}", "id": 7, "name": "clock"}</tool_call> Done. ',
+        [*CLOCK, ("text", "Done. ")],
+    ),
+    ("hermes", "Write <tool_call> and {this}. <tool_", None),
+    ("hermes", '<tool_call>{"name": "\\ud83d"}</tool_call>', None),
+    ("hermes", '<tool_call>{"name": "weather", "arguments": {"ci', [("call", "weather"), ("arguments", '{"ci')]),
+    (
+        "qwen-xml",
+        XML + "<parameter=note>\n12\n</parameter>\n<parameter=more>\nTrue\n</parameter>\n</function>\n</tool_call>\n"
+        "<tool_call>\n<function=clock>\n</function>\n</tool_call>",
+        [
+            ("call", "weather"),
+            ("arguments", '{"city": "007\\n\\"x\\"", "days": 3, "note": "12", "more": true}'),
+            *CLOCK,
+        ],
+    ),
+    ("qwen-xml", XML[:50], [("call", "weather"), ("arguments", '{"city": "00')]),
+    (
+        "llama3",
+        f'{{"name": "weather", "parameters": {ARGUMENTS}}}; {{"name": "clock", "parameters": {{}}}}',
+        WEATHER + CLOCK,
+    ),
+    ("llama3", '{"type": "function", "name": "clock", "parameters": {}}', CLOCK),
+    ("llama3", ' {"name": "Ada", "parameters": {}} is JSON', None),
+    (
+        "mistral",
+        f'[TOOL_CALLS] [{{"name": "weather", "arguments": {ARGUMENTS}}}, {{"name": "clock"}}]',
+        WEATHER + CLOCK,
+    ),
+    (
+        "mistral-args",
+        f"So:[TOOL_CALLS]weather[ARGS]{ARGUMENTS}[TOOL_CALLS]clock[CALL_ID]abcdefghi[ARGS]{{}}",
+        [("text", "So:"), *WEATHER, *CLOCK],
+    ),
+]
+
+
+def parsed(form, text, cuts=()):
+    parser = ReplyParser("", form, TOOLS)
+    parts = [part for start, stop in pairwise([0, *sorted(cuts), len(text)]) for part in parser.push(text[start:stop])]
+    return joined(parts + parser.push("", last=True))
+
+
+@pytest.mark.parametrize(("form", "text", "expected"), CASES, ids=range(len(CASES)))
+def test_each_format_is_read_whole_and_by_the_character(form, text, expected):
+    assert parsed(form, text) == parsed(form, text, range(len(text))) == (expected or [("text", text)])
+
+
+FRAGMENTS = [
+    *MARKERS,
+    *(
+        "<think>",
+        "</think>",
+        "<function=weather>",
+        "</function>",
+        "<parameter=city>",
+        "<parameter=days>",
+        "</parameter>",
+    ),
+    *(
+        '{"name": "clock"',
+        ', "arguments": ',
+        "{",
+        "}",
+        "[",
+        "]",
+        '"',
+        "\\",
+        ",",
+        ";",
+        "\n",
+        " ",
+        "<",
+        "1",
+        "clock",
+        "é",
+    ),
+]
+
+
+@pytest.mark.parametrize("form", ["hermes", "qwen-xml", "llama3", "mistral", "mistral-args"])
+@given(st.data())
+def test_damaged_replies_too_are_read_alike_wherever_they_are_cut(form, data):
+    text = data.draw(st.sampled_from([""] + [text for own, text, _ in CASES if own == form]))
+    for fragment in data.draw(st.lists(st.sampled_from(FRAGMENTS), max_size=10)):
+        place = data.draw(st.integers(0, len(text)))
+        text = text[:place] + fragment + text[place:]
+    whole = parsed(form, text)
+    assert parsed(form, text, data.draw(st.lists(st.integers(0, len(text))))) == whole
+    assert parsed(form, text, range(len(text))) == whole
+
+
+@given(st.text().filter(lambda text: "</parameter>" not in text))
+def test_an_xml_string_arrives_unchanged(value):
+    text = f"<tool_call><function=weather><parameter=city>\n{value}\n</parameter></function></tool_call>"
+    assert json.loads(parsed("qwen-xml", text, range(len(text)))[1].text) == {"city": value}
+
+
+@pytest.mark.parametrize(
+    ("marks", "form"),
+    [
+        ("tools <tool_call>", "hermes"),
+        ("tools <tool_call> <function=", "qwen-xml"),
+        ('tools ipython "parameters"', "llama3"),
+        ("tools [TOOL_CALLS]", "mistral"),
+        ("tools [TOOL_CALLS] [ARGS]", "mistral-args"),
+        ("tools <tool_call> <arg_key>", "prompted"),
+        ("messages", "prompted"),
+    ],
+)
+def test_the_template_shows_the_format(marks, form):
+    assert detect_format(marks) == form
+
+
+def test_the_history_suits_the_template():
+    call = {"id": "call_long_id", "function": {"name": "clock", "arguments": {}}}
+    history = [
+        {"role": "user", "content": "Time?"},
+        {"role": "assistant", "content": "", "tool_calls": [call, call]},
+        *[{"role": "tool", "content": "noon", "tool_call_id": "call_long_id"}] * 2,
+    ]
+    messages, tools = for_template("mistral", history, TOOLS)
+    assert len(short := messages[2]["tool_call_id"]) == 9
+    assert (messages[1]["tool_calls"][0]["id"], tools[1]["function"]) == (short, TOOLS[1])
+
+    messages, tools = for_template("prompted", history, TOOLS)
+    assert ([message["role"] for message in messages], tools) == (["user", "assistant", "user"], None)
+    assert parsed("prompted", messages[1]["content"]) == CLOCK * 2
+    assert '"name": "weather"' in messages[0]["content"]
