@@ -28,7 +28,7 @@ def describe_result(plan: Plan, workload: Workload, result: Result) -> str:
     weights = ", random weights" if plan.checkpoint.tensors is None else ""
     lines = [
         f"One stream, {workload.prompt_tokens} tokens in and {workload.output_tokens} out, "
-        f"TP {plan.layout.tp}, {plan.dtype}{weights}; median of {workload.runs}",
+        f"TP {plan.layout.tp}, {plan.precision}{weights}; median of {workload.runs}",
         f"  Decoding     {result.tokens_per_second:.1f} tok/s, {result.share_of_roof:.0%} of the roof",
         f"  First token  {result.first_token_seconds * 1000:.1f} ms",
         f"  Roof         {result.roof_tokens_per_second:.1f} tok/s, from the read rate measured in this run:",

@@ -55,7 +55,7 @@ def plan_view(plan: Plan, *, with_problems: bool = True) -> RenderableType:
 def _verdict(plan: Plan) -> Text:
     layout, model = plan.layout, plan.checkpoint.model
     text = plain(plan.checkpoint.name, "bold")
-    text.append(f"  {model.family}, {format_parameters(plan.parameters)} parameters, {plan.dtype}\n", "not bold")
+    text.append(f"  {model.family}, {format_parameters(plan.parameters)} parameters, {plan.precision}\n", "not bold")
     where = "" if plan.machine.local else f" {printable(plan.machine.name)}"
     verdict = (f"Fits{where}", "bold green") if plan.fits else (f"Does not fit{where}", "bold red")
     how = "the compatibility runner" if layout.layerwise else f"TP {layout.tp}"

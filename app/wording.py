@@ -21,7 +21,7 @@ def devices(layout: Layout) -> str:
 def layout_summary(plan: Plan) -> str:
     layout = plan.layout
     ranks = counted(1 if layout.layerwise else layout.tp, "rank")
-    return f"{ranks} on {devices(layout)}, {plan.dtype}, context {layout.context:,}"
+    return f"{ranks} on {devices(layout)}, {plan.precision}, context {layout.context:,}"
 
 
 def launch_summary(plan: Plan) -> str:

@@ -9,7 +9,7 @@ from tplocal.core.errors import InputError
 from tplocal.core.families.description import ModelDescription
 from tplocal.core.generation import Generation
 from tplocal.core.plan.plan import Plan
-from tplocal.core.plan.speed import read_elements
+from tplocal.core.plan.speed import read_bytes
 from tplocal.core.settings import DTYPE_BYTES
 
 
@@ -59,7 +59,7 @@ def run_bench(requests: Dispatcher, workload: Workload) -> Result:
     generate(min(8, workload.output_tokens))
     runs = [generate(workload.output_tokens) for _ in range(workload.runs)]
     rates = requests.measure_bandwidth()
-    sizes = [sum(read_elements(model, shard)) * DTYPE_BYTES[plan.dtype] for shard in plan.layout.shards]
+    sizes = [sum(read_bytes(model, shard, DTYPE_BYTES[plan.dtype])) for shard in plan.layout.shards]
     roof = min(rate / size for rate, size in zip(rates, sizes, strict=True))
     speed = statistics.median(run.tokens_per_second or 0 for run in runs)
     return Result(

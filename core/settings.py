@@ -28,6 +28,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     cache: int | None = None
     max_batch: int = 32
     dtype: Dtype | None = None
+    quantize: Literal["fp8", "int4"] | None = None
+    kv_cache: Literal["fp8"] | None = None
     chat_template: str | None = None
     share_gpu: bool = False
     stall_timeout: float | None = None
@@ -169,6 +171,15 @@ def _template(value: object) -> str:
     return str(value)
 
 
+def _lossy(*names: str) -> Callable[[object], str | None]:
+    def parse(value: object) -> str | None:
+        if (name := str(value).strip().lower()) not in (*names, "none"):
+            raise ValueError(f"use {', '.join(names)} or none")
+        return None if name == "none" else name
+
+    return parse
+
+
 def _dtype(value: object) -> str:
     name = str(value).strip().lower()
     name = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}.get(name, name)
@@ -186,6 +197,8 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "cache": _tokens,
     "max_batch": whole_number(1, 256),
     "dtype": _dtype,
+    "quantize": _lossy("fp8", "int4"),
+    "kv_cache": _lossy("fp8"),
     "chat_template": _template,
     "share_gpu": parse_flag,
     "stall_timeout": parse_positive,
@@ -198,4 +211,4 @@ _PARSERS: dict[str, Callable[[object], object]] = {
 }
 OPTION_NAMES = tuple(_PARSERS)
 API_OPTIONS = ("host", "port", "api_key", "no_api_key", "cors_origins", "max_queue")
-_AUTOMATIC = {"gpus", "tp", "split", "context", "cache", "dtype", "stall_timeout"}
+_AUTOMATIC = {"gpus", "tp", "split", "context", "cache", "dtype", "quantize", "kv_cache", "stall_timeout"}

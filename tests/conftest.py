@@ -56,6 +56,14 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def quantised(tmp_path_factory):
+    """A format's tiny checkpoint and its dequantised twin, saved once."""
+    from support.quantised import save_quantised
+
+    return cache(lambda name: save_quantised(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
 def two_ranks(smol):
     """SmolLM2 on two CPU ranks."""
     from support.checkpoints import SMOL

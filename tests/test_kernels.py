@@ -10,15 +10,27 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.kernel_cases import attention_case
+from support.kernel_cases import as_fp8, attention_case, packed_case
+from tplocal.core.families.packed_weight import WHOLE
 from tplocal.core.kernels import gpu, plain
-from tplocal.core.kernels.interface import Experts, KvCache, NormWeights
+from tplocal.core.kernels.interface import Experts, KvCache, NormWeights, PackedExperts
 from tplocal.core.layers.positions import alibi_slopes
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter's bfloat16 is wrong.
 DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
-TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2**-6}
+TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2**-6, torch.float16: 2**-9}
+PACKED_DTYPES = [*DTYPES, pytest.param(torch.float16, marks=pytest.mark.gpu)]
+PACKINGS = {
+    "int4": ("int4", 128, {"zeros": True}),
+    "int4-narrow": ("int4", 16, {"zeros": True}),
+    "int4-symmetric": ("int4", 64, {}),
+    "int4-scattered": ("int4", 32, {"zeros": True, "scattered": True}),
+    "int8": ("int8", 32, {"zeros": True}),
+    "int8-whole": ("int8", WHOLE, {}),
+    "fp8-blocks": ("fp8", 128, {"row_block": 8}),
+    "fp8-whole": ("fp8", WHOLE, {}),
+}
 
 
 def assert_close(actual, expected):
@@ -71,6 +83,47 @@ def test_mixture_reads_only_the_chosen_experts(dtype, rows, renormalise):
     assert_close(weights, expected[1])
     mixed = gpu.mix_experts(x, Experts(up, down, "silu"), chosen, weights)
     assert_close(mixed, plain.mix_experts(x.float(), Experts(up.float(), down.float(), "silu"), *expected))
+
+
+@pytest.mark.parametrize("dtype", PACKED_DTYPES)
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_packed_products_of_every_height(dtype, packing, monkeypatch):
+    code, group, options = PACKINGS[packing]
+    outputs, inputs = (600, 4624) if DEVICE == "cuda" else (24, 528)
+    matrix, weights = packed_case(code, outputs, inputs, group, DEVICE, **options)
+    monkeypatch.setattr("tplocal.core.kernels.gpu.packed_long.DECODED_BLOCK_BYTES", 1)
+    for count in (1, 3, 20, 70, 260) if DEVICE == "cuda" else (1, 3, 260):
+        bias = None if count == 20 else normal(dtype, outputs)
+        x, exact_bias = normal(dtype, count, inputs), None if bias is None else bias.float()
+        expected = plain.linear(x.float(), weights, exact_bias)
+        assert_close(plain.packed_linear(x.float(), matrix, exact_bias), expected)
+        assert_close(gpu.packed_linear(x, matrix, bias), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("packing", "rows"), [("int4", 1), ("int4-scattered", 1), ("fp8-blocks", 50)])
+def test_packed_experts(dtype, packing, rows):
+    code, group, options = PACKINGS[packing]
+    up, down = (
+        packed_case(code, 5 * outputs, inputs, group, DEVICE, **options) for outputs, inputs in ((96, 80), (80, 48))
+    )
+    x, routing = normal(dtype, rows, 80), plain.route(normal(torch.float32, rows, 5), 3, True)
+    dense = Experts(up[1].unflatten(0, (5, -1)), down[1].unflatten(0, (5, -1)), "silu")
+    expected, experts = plain.mix_experts(x.float(), dense, *routing), PackedExperts(5, up[0], down[0], "silu")
+    assert_close(plain.mix_packed_experts(x.float(), experts, *routing), expected)
+    assert_close(gpu.mix_packed_experts(x, experts, *routing), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_an_fp8_cache_gets_the_bytes_that_torch_rounds_to(dtype):
+    qkv, batch, wide, _, _ = attention_case(4, 2, 80, dtype, DEVICE, ((70, 1), (5, 20)))
+    qkv[:, 4:] *= 2.0 ** torch.arange(-12, 4, 0.2, device=DEVICE)  # down into FP8's subnormal numbers
+    cache, exact_cache = as_fp8(wide), as_fp8(wide)
+    exact_queries = plain.rotate_and_store(qkv.float().clone(), batch, exact_cache, None, None)
+    queries = gpu.rotate_and_store(qkv, batch, cache, None, None)
+    assert all(map(torch.equal, vars(cache).values(), vars(exact_cache).values()))
+    expected = plain.attend(exact_queries, batch, exact_cache, None, None)
+    assert_close(gpu.attend(queries, batch, cache, None, None) / 16, expected / 16)
 
 
 def test_routing_stays_in_range_when_the_logits_are_not_numbers():
@@ -130,5 +183,5 @@ def test_kernels_compile_within_each_cards_shared_memory(compilations, capabilit
     result = compilations[capability]
     assert result.returncode == 0, result.stderr
     needed = json.loads(result.stdout.splitlines()[-1])
-    assert {"_attend_split", "_attend_chunk", "_rotate_and_store", "_row_product", "_grouped_product"} <= needed.keys()
+    assert {"_attend_split", "_attend_chunk", "_rotate_and_store", "_row_product", "_packed_product"} <= needed.keys()
     assert max(needed.values()) <= shared_kib * 1024, needed

@@ -14,15 +14,16 @@ from hypothesis import given, settings
 from support.api import serving
 from support.processes import eventually
 from tplocal.core.session import Session
-from tplocal.core.settings import Settings
+from tplocal.core.settings import parse_settings
 
 HELLO = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
 ROUTES = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/tokenize", "/detokenize"]
 
 
-@pytest.fixture(scope="module")
-def session(tiny):
-    session = Session(Settings(model=str(tiny()), gpus="cpu", tp=2, context=1024, cache=2048))
+@pytest.fixture(scope="module", params=["cpu", pytest.param("0", marks=pytest.mark.gpu)])
+def session(tiny, request):
+    options = {"gpus": request.param, "tp": 2, "share_gpu": True, "dtype": "float32", "context": 1024, "cache": 2048}
+    session = Session(parse_settings({"model": str(tiny()), **options}))
     session.start()
     session.wait_until_ready()
     yield session

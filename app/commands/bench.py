@@ -42,6 +42,7 @@ def bench(
         "devices": [rank.gpu.name if rank.gpu else "CPU" for rank in plan.layout.ranks],
         "tp": plan.layout.tp,
         "dtype": plan.dtype,
+        "quantization": plan.quantisation or None,
         "predicted_tokens_per_second": plan.layout.tokens_per_second,
     }
     print(json.dumps(report | asdict(workload) | asdict(result), indent=2))

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
-from tplocal.core.checkpoint.checkpoint import CONFIG, Checkpoint
+from tplocal.core.checkpoint.checkpoint import CONFIG, Checkpoint, read_config
 from tplocal.core.checkpoint.files import MAX_CONFIG_BYTES, read_json
 from tplocal.core.checkpoint.hub_cache import cached_models
 from tplocal.core.checkpoint.resolve import EXAMPLE_MODEL
@@ -90,7 +90,7 @@ def _holds_a_model(folder: Path) -> bool:
 
 
 def _reader(folder: Path) -> Callable[[], dict[str, Any]]:
-    return partial(read_json, folder / CONFIG)
+    return partial(read_config, folder)
 
 
 def on_the_hub(words: str) -> list[Entry]:

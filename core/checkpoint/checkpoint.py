@@ -7,14 +7,27 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tplocal.core.checkpoint.files import read_json
 from tplocal.core.checkpoint.headers import FLOAT_BYTES, StoredTensor
-from tplocal.core.checkpoint.matching import match_tensors, unused_tensors, with_stored_head
+from tplocal.core.checkpoint.matching import match_tensors, unused_tensors, with_stored_head, with_stored_packing
 from tplocal.core.checkpoint.text_files import TOKENIZER_FILES, template_source, tokenizer_file
 from tplocal.core.errors import Problem
+from tplocal.core.families.config import Config
 from tplocal.core.families.foreign import ForeignModel
+from tplocal.core.families.quantisation import read_scheme
 from tplocal.core.families.registry import Model
 
 CONFIG = "config.json"
+# Some tools keep `quantization_config` in a file of its own, which does not name the method.
+QUANTISATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / CONFIG)
+    for name, method in QUANTISATION_FILES.items():
+        if not config.get("quantization_config") and (folder / name).exists():
+            config["quantization_config"] = {"quant_method": method} | read_json(folder / name)
+    return config
 
 
 @dataclass(frozen=True)
@@ -66,8 +79,10 @@ def checked(
         model = replace(model, parameters=max(1, sum(map(math.prod, shapes))))
     else:
         model = with_stored_head(model, stored)
+        if scheme := read_scheme(Config(config)):
+            model = with_stored_packing(model, scheme, stored)
         tensors = match_tensors(name, model, stored)
-        problems += unused_tensors(stored, tensors)
+        problems += unused_tensors(stored, tensors, packed=scheme is not None)
 
     if not tokenizer_file(folder) and not any(file.path.name in TOKENIZER_FILES for file in downloads):
         problems.append(Problem("no-tokenizer", "warning", "The model has no tokenizer, so it takes token ids only."))

@@ -17,6 +17,7 @@ from tplocal.core.units import MIB, format_bytes
 # Real headers stay under a few MiB, even with thousands of experts in one file.
 MAX_HEADER_BYTES = 64 * MIB
 FLOAT_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8}
+ELEMENT_BYTES = FLOAT_BYTES | {"I64": 8, "I32": 4, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1}
 
 _Count = Annotated[int, Meta(ge=0)]
 _LENGTH_BYTES = 8
@@ -60,7 +61,7 @@ def read_header(path: Path, file_bytes: int, read: Callable[[int, int], bytes]) 
     previous_end = 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         start, end = entry.data_offsets
-        element_bytes = FLOAT_BYTES.get(entry.dtype)
+        element_bytes = ELEMENT_BYTES.get(entry.dtype)
         if start < previous_end or (element_bytes and end - start != math.prod(entry.shape) * element_bytes):
             raise damaged(path, f"has a header whose byte range for {name} is wrong")
         previous_end = end

@@ -7,9 +7,9 @@ from functools import partial
 
 from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_url
 
-from tplocal.core.checkpoint.checkpoint import CONFIG, Checkpoint, RemoteFile, checked
+from tplocal.core.checkpoint.checkpoint import CONFIG, QUANTISATION_FILES, Checkpoint, RemoteFile, checked, read_config
 from tplocal.core.checkpoint.download import download
-from tplocal.core.checkpoint.files import MAX_TABLE_BYTES, read_json
+from tplocal.core.checkpoint.files import MAX_TABLE_BYTES
 from tplocal.core.checkpoint.headers import StoredTensor
 from tplocal.core.checkpoint.hub_cache import remember_main, repository_folder
 from tplocal.core.checkpoint.hub_http import explained, read_range
@@ -49,13 +49,13 @@ def open_remote(repository: str) -> Checkpoint:
         entry = entry_file(filenames)
         needed = [
             name
-            for name in (CONFIG, entry or "", *TEMPLATE_FILES)
+            for name in (CONFIG, entry or "", *QUANTISATION_FILES, *TEMPLATE_FILES)
             if name in filenames and not name.endswith(WEIGHT_SUFFIXES)
         ]
         small = list(pool.map(locate, needed))
         download(repository, small, threading.Event())
         folder = small[0].path.parent
-        config = read_json(folder / CONFIG)
+        config = read_config(folder)
         model = describe(config)
         if entry is None:
             raise refusal or InputError(f"{repository} has no weights.", code="unsupported-model")

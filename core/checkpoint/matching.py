@@ -8,11 +8,26 @@ from msgspec.structs import replace
 
 from tplocal.core.checkpoint.headers import FLOAT_BYTES, StoredTensor
 from tplocal.core.errors import InputError, Problem
-from tplocal.core.families.description import ModelDescription
-from tplocal.core.families.weights import expected_shapes
+from tplocal.core.families.description import ModelDescription, Packed, Projection
+from tplocal.core.families.packing import with_packing
+from tplocal.core.families.quantisation import Scheme
+from tplocal.core.families.weights import expected_tensors
+from tplocal.core.settings import Dtype
 
 _HEAD = "lm_head"
 _HARMLESS = ("rotary_emb.inv_freq", f"{_HEAD}.weight")
+# Activations stay in 16 bits and the FP8 cache finds its own scales. GPTQ writes biases of zero for layers without any.
+_HARMLESS_IF_PACKED = (
+    ".bias",
+    ".g_idx",
+    ".weight_shape",
+    ".input_scale",
+    "_zero_point",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+)
+_SCALE_DTYPES: dict[str, Dtype] = {"F16": "float16", "BF16": "bfloat16"}
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
@@ -28,6 +43,23 @@ def with_stored_head(model: ModelDescription, stored: dict[str, StoredTensor]) -
     if model.head or not head or not embedding or _alike(head, embedding):
         return model
     return replace(model, head=replace(model.embedding, projections=(replace(table, name=_HEAD),)))
+
+
+def with_stored_packing(model: ModelDescription, scheme: Scheme, stored: dict[str, StoredTensor]) -> ModelDescription:
+    """Tools disagree on how to list the modules that they left alone, and the files cannot be wrong about it."""
+
+    def choose(name: str, projection: Projection) -> Packed | None:
+        weight = _find(stored, f"{name}.weight")
+        if (weight and weight.dtype in FLOAT_BYTES) or not (packed := scheme.packed(name)):
+            return None
+        if packed.source == "bytes" and _find(stored, f"{name}.weight_scale_inv"):
+            packed = replace(packed, source="bytes_inv")
+        scales = _find(stored, f"{name}.scales") or _find(stored, f"{name}.weight_scale")
+        if scales and packed.code != "fp8":
+            packed = replace(packed, scale_dtype=_SCALE_DTYPES.get(scales.dtype, "float32"))
+        return packed
+
+    return with_packing(model, scheme.name, choose)
 
 
 def _alike(first: StoredTensor, second: StoredTensor) -> bool:
@@ -51,7 +83,7 @@ def _alike(first: StoredTensor, second: StoredTensor) -> bool:
 def match_tensors(name: str, model: ModelDescription, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """The stored tensor behind each one that the model needs."""
     remedy = "config.json and the weights do not belong together. Download the model again."
-    needed = expected_shapes(model)
+    needed = expected_tensors(model)
     tensors = {key: tensor for key in needed if (tensor := _find(stored, key))}
     if missing := [key for key in needed if key not in tensors]:
         raise InputError(f"{name} has no weights for {_first_of(missing)}.", remedy, code="bad-checkpoint")
@@ -60,18 +92,20 @@ def match_tensors(name: str, model: ModelDescription, stored: dict[str, StoredTe
         message = f"{name} has weights for more than the {len(model.layers)} layers that its config states."
         raise InputError(message, remedy, code="bad-checkpoint")
     for key, tensor in tensors.items():
-        if tensor.shape != needed[key]:
-            message = f"In {name}, {key} has the shape {list(tensor.shape)}; the config implies {list(needed[key])}."
+        shapes, dtypes = needed[key]
+        if tensor.shape not in shapes:
+            message = f"In {name}, {key} has the shape {list(tensor.shape)}; the config implies {list(shapes[0])}."
             raise InputError(message, remedy, code="bad-checkpoint")
-        if tensor.dtype not in FLOAT_BYTES:
-            message = f"In {name}, {key} is stored as {tensor.dtype}, which is not supported."
-            raise InputError(message, "Choose the 16-bit release of the same model.", code="unsupported-model")
+        if tensor.dtype not in dtypes:
+            message = f"In {name}, {key} is stored as {tensor.dtype}; the config implies {' or '.join(dtypes)}."
+            raise InputError(message, "Choose another release of the same model.", code="unsupported-model")
     return tensors
 
 
-def unused_tensors(stored: dict[str, StoredTensor], tensors: dict[str, StoredTensor]) -> list[Problem]:
+def unused_tensors(stored: dict[str, StoredTensor], tensors: dict[str, StoredTensor], packed: bool) -> list[Problem]:
+    harmless = _HARMLESS + _HARMLESS_IF_PACKED * packed
     unused = [
-        key for key in stored if key not in tensors and f"model.{key}" not in tensors and not key.endswith(_HARMLESS)
+        key for key in stored if key not in tensors and f"model.{key}" not in tensors and not key.endswith(harmless)
     ]
     if not unused:
         return []

@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from tplocal.core.checkpoint.checkpoint import CONFIG, Checkpoint, checked
-from tplocal.core.checkpoint.files import read_json
+from tplocal.core.checkpoint.checkpoint import CONFIG, Checkpoint, checked, read_config
 from tplocal.core.checkpoint.hub_cache import cached_snapshot
 from tplocal.core.checkpoint.text_files import TOKENIZER_FILES
 from tplocal.core.checkpoint.weight_files import entry_file, read_local_tensors, unsupported_weights, weight_filenames
@@ -72,7 +71,7 @@ def open_folder(name: str, folder: Path) -> Checkpoint:
         raise refusal or InputError(
             f"{folder} holds no {CONFIG}.", "Give the model's own folder.", code="unknown-model"
         )
-    config = read_json(folder / CONFIG)
+    config = read_config(folder)
     model = describe(config)
     if refusal:
         raise refusal

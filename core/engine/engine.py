@@ -61,7 +61,7 @@ class Engine:
 
     def read_bandwidth(self) -> float:
         """The best rate, in bytes a second, at which a plain sum reads this rank's weights."""
-        storage = next(iter(self._weights.values())).untyped_storage()
+        storage = next(iter(self._weights.tensors.values())).untyped_storage()
         words = torch.empty(0, dtype=torch.float32, device=self.group.device).set_(storage)
         self.group.count(True)
         seconds = []
@@ -84,12 +84,12 @@ class Engine:
             torch.cuda.empty_cache()
 
     def _warm_up(self, graphs: bool) -> None:
-        """Run the largest and the smallest step, so that no kernel is first compiled in a request."""
+        """Run steps of every class of size, so that no kernel is first compiled in a request."""
         capacity = self.assignment.capacity
         stages = count(1)
 
         def advance() -> None:
-            self._report(Progress("warming up", next(stages), graphs * len(capacity.graph_batches) + 3))
+            self._report(Progress("warming up", next(stages), graphs * len(capacity.graph_batches) + 5))
 
         if graphs:
             self.runner.capture_graphs(advance)
@@ -103,7 +103,7 @@ class Engine:
         for size, pieces, sampling in (
             (capacity.chunk_tokens, capacity.max_batch, every_feature),
             (capacity.chunk_tokens, 1, Sampling(temperature=0)),
-            (2, 1, Sampling()),
+            *((min(size, capacity.chunk_tokens), 1, Sampling()) for size in (48, 24, 2)),
         ):
             step = self.runner.padding_step(size, pieces)
             logits, tokens = self.runner.logits(step), None

@@ -1,128 +1,97 @@
 """Fill a rank's weights from the checkpoint, reading only its slices, a bounded block at a time."""
 
-import math
-import mmap
-import os
-import queue
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tplocal.core.checkpoint.files import damaged
-from tplocal.core.checkpoint.headers import StoredTensor
-from tplocal.core.engine.mapped_files import MappedFiles, copy_out
-from tplocal.core.families.weights import Slice, shard_weights
+from tplocal.core.engine.arena import Weights
+from tplocal.core.engine.packed_formats import PackedModule
+from tplocal.core.engine.repacking import repack
+from tplocal.core.engine.tensor_reader import TensorReader
+from tplocal.core.families.packed_weight import PackedWeight
+from tplocal.core.families.shard import Slice, Span
+from tplocal.core.families.weights import DenseWeight, shard_weights
+from tplocal.core.kernels.interface import PackedMatrix
 from tplocal.core.messages import Assignment
-from tplocal.core.plan.capacity import READ_BLOCK_BYTES, READ_THREADS
+from tplocal.core.plan.capacity import READ_BLOCK_BYTES, READ_THREADS, REPACKING_THREADS
 
-_STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _NORMALISED_ROWS = 256
+# The bytes that it fills, and the work.
+_Job = tuple[int, Callable[[], object]]
 
 
-@dataclass(frozen=True)
-class _Block:
-    """`rows` runs of `run_bytes`, `stride` bytes apart in the file, that make up `target`."""
-
-    stored: StoredTensor
-    offset: int
-    rows: int
-    run_bytes: int
-    stride: int
-    target: Tensor
-    mapped: Tensor | None  # the same values in a memory-mapped .bin file, where `offset` means nothing
-
-
-def load_weights(assignment: Assignment, weights: dict[str, Tensor], report: Callable[[int, int], None]) -> None:
+def load_weights(assignment: Assignment, weights: Weights, report: Callable[[int, int], None]) -> None:
     """`report` gets the bytes filled so far and the total."""
     if assignment.tensors is None:
         _randomise(weights, assignment.rank)
         return
 
-    blocks: list[_Block] = []
-    mapped, to_normalise = MappedFiles(), []
+    reader = TensorReader(assignment.tensors, assignment.pinned_memory)
+    copies: list[_Job] = []
+    repackings: list[_Job] = []
+    to_normalise = []
     for prefix, weight in shard_weights(assignment.model, assignment.shard):
-        slices, tensor = weight.slices, weights[prefix + weight.role]
-        for part, target in zip(slices, tensor.split([part.local_shape[0] for part in slices]), strict=True):
-            blocks += _blocks(assignment.tensors[prefix + part.name], part, target, mapped)
+        if isinstance(weight, PackedWeight):
+            repackings += _repackings(reader, prefix, weight, weights.matrices[prefix + weight.role])
+            continue
+        copies += _copies(reader, prefix, weight, weights.tensors[prefix + weight.role])
         if weight.unit_rows:
-            to_normalise.append(tensor)
+            to_normalise.append(weights.tensors[prefix + weight.role])
 
-    threads = min(READ_THREADS, assignment.threads)
-    buffer_bytes = max(block.rows * block.run_bytes for block in blocks)
-    buffers: queue.SimpleQueue[Tensor] = queue.SimpleQueue()
-    for _ in range(threads):
-        buffers.put(torch.empty(buffer_bytes, dtype=torch.uint8, pin_memory=assignment.pinned_memory))
+    def run(job: _Job) -> int:
+        job[1]()
+        return job[0]
 
-    def fill(block: _Block) -> int:
-        buffer = buffers.get()
-        try:
-            raw = buffer[: block.rows * block.run_bytes]
-            _read(block, raw)
-            block.target.copy_(raw.view(_STORED_DTYPES[block.stored.dtype]).view(block.target.shape))
-        finally:
-            buffers.put(buffer)
-        return block.target.nbytes
-
-    done, total = 0, sum(block.target.nbytes for block in blocks)
-    with ThreadPoolExecutor(threads) as pool:
-        for filled in pool.map(fill, blocks):
-            done += filled
-            report(done, total)
+    done, total = 0, sum(size for size, _ in copies + repackings)
+    for jobs, threads in ((copies, READ_THREADS), (repackings, REPACKING_THREADS)):
+        with ThreadPoolExecutor(min(threads, assignment.threads)) as pool:
+            for filled in pool.map(run, jobs):
+                done += filled
+                report(done, total)
     for tensor in to_normalise:
         for rows in tensor.split(_NORMALISED_ROWS):
             rows.copy_(functional.normalize(rows.float()))
 
 
-def _blocks(stored: StoredTensor, part: Slice, target: Tensor, mapped: MappedFiles) -> Iterator[_Block]:
-    element_bytes = _STORED_DTYPES[stored.dtype].itemsize
-    stride = math.prod(stored.shape[1:]) * element_bytes
-    offset = stored.offset + part.span.start * math.prod(stored.shape[part.axis + 1 :]) * element_bytes
-    run_bytes = math.prod(target.shape[1:]) * element_bytes
-    block_rows = max(1, READ_BLOCK_BYTES // stride)
-    source = mapped.tensor(stored).narrow(part.axis, part.span.start, part.span.size) if stored.pickled_as else None
-    for start in range(0, len(target), block_rows):
-        rows = target[start : start + block_rows]
-        yield _Block(
-            stored,
-            offset + start * stride,
-            len(rows),
-            run_bytes,
-            stride,
-            rows,
-            None if source is None else source[start : start + block_rows],
-        )
+def _copies(reader: TensorReader, prefix: str, weight: DenseWeight, tensor: Tensor) -> Iterator[_Job]:
+    def copy(part: Slice, start: int, target: Tensor) -> None:
+        columns = part.along(1) if len(part.shape) > 1 else Span(0, 1)
+        target.copy_(reader.read(prefix + part.name, Span(start, start + len(target)), columns).view(target.shape))
+
+    slices = weight.slices
+    for part, own in zip(slices, tensor.split([part.local_shape[0] for part in slices]), strict=True):
+        step = max(1, READ_BLOCK_BYTES // reader.row_bytes(prefix + part.name))
+        for place, target in enumerate(own.split(step)):
+            yield target.nbytes, partial(copy, part, part.along(0).start + place * step, target)
 
 
-def _read(block: _Block, raw: Tensor) -> None:
-    if block.mapped is not None:
-        copy_out(block.mapped, raw.view(block.mapped.dtype).view(block.mapped.shape))
-        return
-    path = Path(block.stored.path)
-    extent = (block.rows - 1) * block.stride + block.run_bytes
-    with path.open("rb") as file:
-        if os.fstat(file.fileno()).st_size < block.offset + extent:
-            raise damaged(path, "became shorter after it was checked")
-        if block.run_bytes == block.stride:
-            file.seek(block.offset)
-            if file.readinto(raw.numpy().data) != extent:
-                raise damaged(path, "ended while it was being read")
-            return
-        # Columns: a read for each row would be slow, and a mapping touches only the pages it needs.
-        lead = block.offset % mmap.ALLOCATIONGRANULARITY
-        with mmap.mmap(file.fileno(), lead + extent, offset=block.offset - lead, access=mmap.ACCESS_COPY) as view:
-            runs = torch.frombuffer(view, dtype=torch.uint8, offset=lead)
-            raw.view(block.rows, -1).copy_(runs.as_strided((block.rows, block.run_bytes), (block.stride, 1)))
+def _repackings(reader: TensorReader, prefix: str, weight: PackedWeight, matrix: PackedMatrix) -> Iterator[_Job]:
+    first_row, row_bytes = 0, weight.size_bytes(0) // len(matrix.codes)
+    for table, part in enumerate(weight.slices):
+        module = PackedModule(reader, prefix, part, weight.packed, matrix.codes.device)
+        rows = part.local_shape[0]
+        yield rows * row_bytes, partial(repack, module, part, matrix, first_row, table, weight.packed.row_block)
+        first_row += rows
 
 
-def _randomise(weights: dict[str, Tensor], seed: int) -> None:
+def _randomise(weights: Weights, seed: int) -> None:
     torch.manual_seed(seed)
-    for name, weight in weights.items():
+    for name, weight in weights.tensors.items():
         if name.endswith(".scale"):
             weight.fill_(1)
-        else:
+        elif weight.is_floating_point():
             weight.normal_(std=0.02)
+    for matrix in weights.matrices.values():
+        matrix.codes.random_(-(2**15), 2**15)
+        if matrix.code == "fp8":
+            matrix.codes.bitwise_and_(~0x0101)  # no NaN
+        matrix.scales.fill_(0.004 if matrix.code == "int4" else 0.0002)
+        if matrix.zeros is not None:
+            matrix.zeros.fill_(0x87 if matrix.code == "int4" else 0x80)
+        if matrix.groups is not None and matrix.tables is not None:
+            matrix.groups.random_(len(matrix.scales))
+            matrix.tables.zero_()

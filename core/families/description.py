@@ -4,6 +4,7 @@ Layers name their checkpoint tensors relative to the layer, so equal layers are 
 everything computed from one can be cached.
 """
 
+from itertools import groupby
 from typing import Literal
 
 from msgspec import Struct
@@ -24,6 +25,29 @@ class Cut(Struct, frozen=True):
     offset: int = 0  # where this part starts in a tensor that packs several
 
 
+# Packed weights are cut along their inputs at multiples of this, at the finest.
+PACKED_UNIT = 16
+Code = Literal["int4", "int8", "fp8"]
+# How a checkpoint stores a packed matrix. `dense` is an ordinary one, which is quantised as it is loaded.
+Source = Literal["awq", "gptq", "gptq_v2", "compressed", "bytes", "bytes_inv", "dense"]
+
+
+class Packed(Struct, frozen=True, kw_only=True):
+    """A weight is (code - zero) * scale, and so many inputs of so many rows share a scale and a zero."""
+
+    code: Code
+    source: Source
+    group: int | None  # None for all inputs
+    row_block: int = 1
+    zeros: bool = False  # without them, an integer's zero is the middle of its range
+    scattered: bool = False  # a table says which group each input is in
+    scale_dtype: Dtype = "float16"
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.code == "int4" else 8
+
+
 class Projection(Struct, frozen=True):
     """One linear module of the checkpoint, as [outputs, inputs]. Without a cut, every rank has all of it."""
 
@@ -31,14 +55,7 @@ class Projection(Struct, frozen=True):
     outputs: int
     inputs: int
     cut: Cut | None = None
-
-
-class Dense(Struct, frozen=True, tag=True):
-    """Weights kept in the dtype of the computation."""
-
-
-# How a linear layer's numbers are kept. Each member has a row in weights.py and in layers/linear.py.
-Storage = Dense
+    packed: Packed | None = None  # otherwise it is kept in the dtype of the computation
 
 
 class Linear(Struct, frozen=True):
@@ -46,8 +63,12 @@ class Linear(Struct, frozen=True):
 
     projections: tuple[Projection, ...]
     bias: bool = False
-    storage: Storage = Dense()
     unit_rows: bool = False  # each row is scaled to length 1 as it is loaded
+
+    def runs(self, role: str) -> dict[str, tuple[Projection, ...]]:
+        """Only neighbours that are stored alike can be stacked. Each such run has a role of its own."""
+        runs = (tuple(run) for _, run in groupby(self.projections, lambda projection: projection.packed))
+        return {f"{role}.{place}" if place else role: run for place, run in enumerate(runs)}
 
 
 class Norm(Struct, frozen=True):
@@ -80,6 +101,15 @@ class Mlp(Struct, frozen=True, kw_only=True, tag=True):
     def gated(self) -> bool:
         return len(self.up.projections) == 2
 
+    @property
+    def packed(self) -> Packed | None:
+        """Of the product whose inputs are the channels."""
+        return self.down.projections[0].packed
+
+    @property
+    def max_ranks(self) -> int:
+        return self.channels // PACKED_UNIT if self.packed else self.channels
+
 
 class Mixture(Struct, frozen=True, kw_only=True, tag=True):
     """Every rank holds a slice of every expert, so the work stays level whichever are chosen."""
@@ -104,12 +134,12 @@ class Layer(Struct, frozen=True, cache_hash=True):
     channel_mixer: ChannelMixer
 
     @property
-    def channel_widths(self) -> dict[Width, int]:
+    def mlps(self) -> dict[Width, Mlp]:
         mixer = self.channel_mixer
         if isinstance(mixer, Mlp):
-            return {"channels": mixer.channels}
-        shared: dict[Width, int] = {"channels": mixer.shared.channels} if mixer.shared else {}
-        return {"expert_channels": mixer.expert.channels, **shared}
+            return {"channels": mixer}
+        shared: dict[Width, Mlp] = {"channels": mixer.shared} if mixer.shared else {}
+        return {"expert_channels": mixer.expert, **shared}
 
 
 class LearnedPositions(Struct, frozen=True):
@@ -130,9 +160,13 @@ class ModelDescription(Struct, frozen=True, kw_only=True, tag=True):
     native_context: int  # up to here, results do not depend on the context that was planned
     max_context: int
     dtype: Dtype | None
+    quantisation: str = ""  # its name, if any weight is packed
+    fp8_cache: bool = False
 
     @property
     def max_ranks(self) -> int:
         """Every rank needs at least one unit of every width."""
-        narrowest = (min(layer.token_mixer.heads, *layer.channel_widths.values()) for layer in set(self.layers))
+        narrowest = (
+            min(layer.token_mixer.heads, *(mlp.max_ranks for mlp in layer.mlps.values())) for layer in set(self.layers)
+        )
         return min(self.vocabulary, *narrowest)

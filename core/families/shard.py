@@ -1,5 +1,7 @@
 """Which part of a model one rank holds."""
 
+import math
+
 from msgspec import Struct
 
 from tplocal.core.families.description import ModelDescription, Width
@@ -28,6 +30,44 @@ class Spans(Struct, frozen=True, omit_defaults=True):
         return span
 
 
+class Slice(Struct, frozen=True):
+    """Indices `span` along `axis` of the checkpoint's tensor or module `name`, whose whole shape is `shape`."""
+
+    name: str
+    shape: tuple[int, ...]
+    axis: int
+    span: Span
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return (*self.shape[: self.axis], self.span.size, *self.shape[self.axis + 1 :])
+
+    def along(self, axis: int) -> Span:
+        return self.span if axis == self.axis else Span(0, self.shape[axis])
+
+
+class Stack(Struct, frozen=True):
+    """Slices stacked along the first axis, once for each expert."""
+
+    role: str
+    parts: tuple[Slice, ...]
+    experts: int
+
+    @property
+    def slices(self) -> list[Slice]:
+        every = ((expert, part) for expert in range(self.experts) for part in self.parts)
+        return [Slice(part.name.format(expert), part.shape, part.axis, part.span) for expert, part in every]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shapes = [part.local_shape for part in self.parts]
+        return (self.experts * sum(shape[0] for shape in shapes), *shapes[0][1:])
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
 class Shard(Struct, frozen=True):
     outer: Spans
     layers: tuple[Spans, ...]
@@ -38,7 +78,7 @@ def whole_model(model: ModelDescription) -> Shard:
         Spans(
             query_heads=Span(0, layer.token_mixer.heads),
             kv_heads=Span(0, layer.token_mixer.kv_heads),
-            **{str(width): Span(0, size) for width, size in layer.channel_widths.items()},
+            **{str(width): Span(0, mlp.channels) for width, mlp in layer.mlps.items()},
         )
         for layer in model.layers
     )

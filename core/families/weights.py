@@ -1,54 +1,32 @@
 """The tensors that a description implies: what each rank allocates, and where it reads them from."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from msgspec import Struct
-
 from tplocal.core.families.description import Cut, Layer, Linear, Mixture, Mlp, ModelDescription, Norm
-from tplocal.core.families.shard import Shard, Span, Spans, whole_model
+from tplocal.core.families.packed_weight import CHUNK, Expected, PackedWeight
+from tplocal.core.families.shard import Shard, Slice, Span, Spans, Stack, whole_model
 
 
-class Slice(Struct, frozen=True):
-    """Indices `span` along `axis` of the checkpoint tensor `name`, whose whole shape is `shape`."""
+class DenseWeight(Stack, frozen=True):
+    """One tensor in a rank's memory, in the dtype of the computation."""
 
-    name: str
-    shape: tuple[int, ...]
-    axis: int
-    span: Span
-
-    @property
-    def local_shape(self) -> tuple[int, ...]:
-        return (*self.shape[: self.axis], self.span.size, *self.shape[self.axis + 1 :])
-
-
-class Weight(Struct, frozen=True):
-    """One tensor in a rank's memory: its slices stacked along the first axis, once for each expert."""
-
-    role: str
-    parts: tuple[Slice, ...]
-    experts: int = 1
     unit_rows: bool = False
 
-    @property
-    def slices(self) -> Sequence[Slice]:
-        every = ((expert, part) for expert in range(self.experts) for part in self.parts)
-        return [Slice(part.name.format(expert), part.shape, part.axis, part.span) for expert, part in every]
+    def size_bytes(self, dtype_bytes: int) -> int:
+        return self.elements * dtype_bytes
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        shapes = [part.local_shape for part in self.parts]
-        return (self.experts * sum(shape[0] for shape in shapes), *shapes[0][1:])
+    def expected(self) -> dict[str, Expected]:
+        return {part.name: Expected((part.shape,)) for part in self.slices}
 
-    @property
-    def elements(self) -> int:
-        return math.prod(self.shape)
+
+Weight = DenseWeight | PackedWeight
 
 
 class LayerSize(NamedTuple):
-    """In elements. Each mixer is counted with its norm."""
+    """In bytes. Each mixer is counted with its norm."""
 
     token_mixer: int
     channel_mixer: int
@@ -64,35 +42,50 @@ def shard_weights(model: ModelDescription, shard: Shard) -> Iterator[tuple[str, 
             yield model.layer_prefix.format(index), weight
 
 
-def layer_size(layer: Layer, spans: Spans) -> LayerSize:
-    sizes = spans.query_heads.size, spans.kv_heads.size, spans.channels.size, spans.expert_channels.size
-    return _layer_size(layer, sizes)
+def layer_size(layer: Layer, spans: Spans, dtype_bytes: int) -> LayerSize:
+    # Only a span's size matters, and how many twos divide its start, which decides how finely groups are cut.
+    widths = spans.query_heads, spans.kv_heads, spans.channels, spans.expert_channels
+    return _layer_size(layer, tuple((math.gcd(span.start, 2 * CHUNK), span.size) for span in widths), dtype_bytes)
 
 
-def shard_elements(model: ModelDescription, shard: Shard) -> int:
-    layers = sum(size.token_mixer + size.channel_mixer for size in map(layer_size, model.layers, shard.layers))
-    return layers + sum(weight.elements for weight in _outer_weights(model, shard.outer))
+def shard_bytes(model: ModelDescription, shard: Shard, dtype_bytes: int) -> int:
+    sizes = (layer_size(layer, spans, dtype_bytes) for layer, spans in zip(model.layers, shard.layers, strict=True))
+    outer = sum(weight.size_bytes(dtype_bytes) for weight in _outer_weights(model, shard.outer))
+    return outer + sum(size.token_mixer + size.channel_mixer for size in sizes)
 
 
+def head_bytes(model: ModelDescription, shard: Shard, dtype_bytes: int) -> int:
+    return sum(weight.size_bytes(dtype_bytes) for weight in _linear("head", model.head or model.embedding, shard.outer))
+
+
+@lru_cache(maxsize=16)
 def parameter_count(model: ModelDescription) -> int:
-    return shard_elements(model, whole_model(model))
+    whole = whole_model(model)
+    layers = dict(zip(model.layers, whole.layers, strict=True))
+    counts = {
+        layer: sum(weight.elements for weight in (*_token_weights(layer, spans), *_channel_weights(layer, spans)))
+        for layer, spans in layers.items()
+    }
+    return sum(map(counts.__getitem__, model.layers)) + sum(
+        each.elements for each in _outer_weights(model, whole.outer)
+    )
 
 
-def expected_shapes(model: ModelDescription) -> dict[str, tuple[int, ...]]:
+def expected_tensors(model: ModelDescription) -> dict[str, Expected]:
     """The checkpoint tensors that the model needs."""
     weights = shard_weights(model, whole_model(model))
-    return {prefix + part.name: part.shape for prefix, weight in weights for part in weight.slices}
+    return {prefix + name: tensor for prefix, weight in weights for name, tensor in weight.expected().items()}
 
 
-@lru_cache(maxsize=4096)
-def _layer_size(layer: Layer, sizes: tuple[int, ...]) -> LayerSize:
-    spans = Spans(*(Span(0, size) for size in sizes))
-    channel = _channel_weights(layer, spans)
+@lru_cache(maxsize=8192)
+def _layer_size(layer: Layer, widths: tuple[tuple[int, int], ...], dtype_bytes: int) -> LayerSize:
+    spans = Spans(*(Span(start, start + size) for start, size in widths))
+    channel = [(weight.size_bytes(dtype_bytes), weight.experts) for weight in _channel_weights(layer, spans)]
     chosen = layer.channel_mixer.chosen if isinstance(layer.channel_mixer, Mixture) else 1
     return LayerSize(
-        sum(weight.elements for weight in _token_weights(layer, spans)),
-        sum(weight.elements for weight in channel),
-        sum(weight.elements // weight.experts * min(chosen, weight.experts) for weight in channel),
+        sum(weight.size_bytes(dtype_bytes) for weight in _token_weights(layer, spans)),
+        sum(size for size, _ in channel),
+        sum(size // experts * min(chosen, experts) for size, experts in channel),
     )
 
 
@@ -137,21 +130,27 @@ def _slice(name: str, shape: tuple[int, ...], cut: Cut | None = None, spans: Spa
 def _norm(role: str, norm: Norm | None) -> list[Weight]:
     if norm is None:
         return []
-    bias = [Weight(f"{role}.bias", (_slice(f"{norm.name}.bias", (norm.size,)),))] if norm.centred else []
-    return [Weight(f"{role}.scale", (_slice(f"{norm.name}.weight", (norm.size,)),)), *bias]
+    names = {"scale": "weight", "bias": "bias"} if norm.centred else {"scale": "weight"}
+    return [
+        DenseWeight(f"{role}.{own}", (_slice(f"{norm.name}.{stored}", (norm.size,)),), 1)
+        for own, stored in names.items()
+    ]
+
+
+def _matrices(role: str, linear: Linear, spans: Spans, experts: int) -> Iterator[Weight]:
+    for own_role, run in linear.runs(role).items():
+        suffix = "" if run[0].packed else ".weight"
+        parts = tuple(_slice(each.name + suffix, (each.outputs, each.inputs), each.cut, spans) for each in run)
+        if run[0].packed:
+            yield PackedWeight(own_role, parts, experts, run[0].packed)
+        else:
+            yield DenseWeight(f"{own_role}.weight", parts, experts, linear.unit_rows)
+        if linear.bias:
+            # A cut along the inputs leaves the bias whole.
+            cuts = ((each, each.cut if each.cut and each.cut.axis == 0 else None) for each in run)
+            biases = tuple(_slice(f"{each.name}.bias", (each.outputs,), cut, spans) for each, cut in cuts)
+            yield DenseWeight(f"{own_role}.bias", biases, experts)
 
 
 def _linear(role: str, linear: Linear | None, spans: Spans, experts: int = 1) -> list[Weight]:
-    if linear is None:
-        return []
-    parts = linear.projections
-    matrices = (_slice(f"{part.name}.weight", (part.outputs, part.inputs), part.cut, spans) for part in parts)
-    weights = [Weight(f"{role}.weight", tuple(matrices), experts, linear.unit_rows)]
-    if linear.bias:
-        # A cut along the inputs leaves the bias whole.
-        cuts = (part.cut if part.cut and part.cut.axis == 0 else None for part in parts)
-        biases = (
-            _slice(f"{part.name}.bias", (part.outputs,), cut, spans) for part, cut in zip(parts, cuts, strict=True)
-        )
-        weights.append(Weight(f"{role}.bias", tuple(biases), experts))
-    return weights
+    return list(_matrices(role, linear, spans, experts)) if linear else []

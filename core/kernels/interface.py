@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tplocal.core.families.description import Activation
+from tplocal.core.families.description import Activation, Code
 from tplocal.core.messages import Piece
 from tplocal.core.scheduling.pages import PAGE_TOKENS
 
@@ -49,6 +49,33 @@ class KvCache:
 
     keys: Tensor
     values: Tensor
+    # With these, keys and values are FP8 bytes, to be multiplied by 2 ** (exponent - 127). Each is [rows, KV heads].
+    key_exponents: Tensor | None = None
+    value_exponents: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    """The weight at a row and an input is (code - zero) * scale.
+
+    The inputs are packed in chunks of 128. A chunk has W words, 32 for 4 bits and 64 for 8, and field f of word w,
+    counted from the lowest bits, holds input f * W + w. So one shift and one mask give a run of neighbouring inputs.
+    """
+
+    code: Code
+    inputs: int
+    group: int  # a power of two, unless `groups` is given
+    row_block: int
+    codes: Tensor  # int16 [rows, words]
+    scales: Tensor  # [groups, rows / row_block]
+    zeros: Tensor | None = None  # uint8 [groups, rows]; for 4 bits, two groups to a byte. Otherwise mid-range
+    # For scattered groups: an input's group is groups[tables[row], input].
+    groups: Tensor | None = None
+    tables: Tensor | None = None
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.code == "int4" else 8
 
 
 @dataclass(frozen=True)
@@ -65,8 +92,20 @@ class Experts:
     activation: Activation
 
 
+@dataclass(frozen=True)
+class PackedExperts:
+    """As `Experts`, with the first two axes as one."""
+
+    count: int
+    up: PackedMatrix
+    down: PackedMatrix
+    activation: Activation
+
+
 class Kernels(Protocol):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+
+    def packed_linear(self, x: Tensor, matrix: PackedMatrix, bias: Tensor | None) -> Tensor: ...
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: NormWeights) -> Tensor:
         """Add `update` to `residual` in place, and return the sum normalised."""
@@ -98,3 +137,5 @@ class Kernels(Protocol):
 
     def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
         """For each row, the weighted sum of its chosen experts."""
+
+    def mix_packed_experts(self, x: Tensor, experts: PackedExperts, chosen: Tensor, weights: Tensor) -> Tensor: ...

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from tplocal.core.families.description import Activation
-from tplocal.core.kernels.interface import Batch, Experts, KvCache, NormWeights
-from tplocal.core.plan.capacity import GATHERED_KEYS, MASK_ROWS
+from tplocal.core.kernels.codes import decode_heads, decode_rows, encode_heads
+from tplocal.core.kernels.interface import Batch, Experts, KvCache, NormWeights, PackedExperts, PackedMatrix
+from tplocal.core.plan.capacity import DECODED_WEIGHTS, GATHERED_KEYS, MASK_ROWS
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -20,6 +21,19 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(x, weight, bias)
+
+
+def packed_linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None) -> Tensor:
+    out = _packed_rows(x, matrix, 0, len(matrix.codes))
+    return out if bias is None else out.add_(bias)
+
+
+def _packed_rows(x: Tensor, matrix: PackedMatrix, first: int, count: int) -> Tensor:
+    out, step = x.new_empty(len(x), count), max(1, DECODED_WEIGHTS // matrix.inputs)
+    for start in range(0, count, step):
+        stop = min(start + step, count)
+        out[:, start:stop] = functional.linear(x, decode_rows(matrix, first + start, first + stop).to(x.dtype))
+    return out
 
 
 def add_norm(residual: Tensor, update: Tensor | None, norm: NormWeights) -> Tensor:
@@ -49,9 +63,23 @@ def rotate_and_store(
         rotated_low = low * cos - high * sin
         high.copy_(high * cos + low * sin)
         low.copy_(rotated_low)
-    cache.keys.index_copy_(0, batch.write_rows, keys)
-    cache.values.index_copy_(0, batch.write_rows, values)
+    for stored, exponents, fresh in (
+        (cache.keys, cache.key_exponents, keys),
+        (cache.values, cache.value_exponents, values),
+    ):
+        if exponents is not None:
+            fresh, fresh_exponents = encode_heads(fresh)
+            exponents.index_copy_(0, batch.write_rows, fresh_exponents)
+        stored.index_copy_(0, batch.write_rows, fresh)
     return queries
+
+
+def _recalled(stored: Tensor, exponents: Tensor | None, history: Tensor, dtype: torch.dtype) -> Tensor:
+    """[KV heads, 1, history, head size]. With KV heads as the batch, no head is ever copied."""
+    heads = stored.index_select(0, history)
+    if exponents is not None:
+        heads = decode_heads(heads, exponents.index_select(0, history), dtype)
+    return heads.transpose(0, 1)[:, None]
 
 
 def attend(queries: Tensor, batch: Batch, cache: KvCache, window: int | None, slopes: Tensor | None) -> Tensor:
@@ -74,16 +102,16 @@ def _attend_block(
     count, heads, head_dim = queries.shape
     kv_heads = cache.keys.shape[1]
     if kv_heads > 1 and kv_heads * len(history) > GATHERED_KEYS:
-        groups = zip(*(x.chunk(kv_heads, dim=1) for x in (queries, cache.keys, cache.values)), strict=True)
+        tensors = [tensor for tensor in (queries, *vars(cache).values()) if tensor is not None]
+        groups = zip(*(tensor.chunk(kv_heads, dim=1) for tensor in tensors), strict=True)
         slopes_of = [None] * kv_heads if slopes is None else slopes.chunk(kv_heads)
         parts = [
-            _attend_block(q, KvCache(k, v), history, window, slopes_of[head]) for head, (q, k, v) in enumerate(groups)
+            _attend_block(q, KvCache(*own), history, window, slopes_of[head]) for head, (q, *own) in enumerate(groups)
         ]
         return torch.cat(parts, dim=1)
 
-    # [KV heads, 1, history, head size]. With KV heads as the batch, no head is ever copied.
-    keys = cache.keys.index_select(0, history).transpose(0, 1)[:, None]
-    values = cache.values.index_select(0, history).transpose(0, 1)[:, None]
+    keys = _recalled(cache.keys, cache.key_exponents, history, queries.dtype)
+    values = _recalled(cache.values, cache.value_exponents, history, queries.dtype)
     if count == 1 and slopes is None:
         grouped = queries.reshape(kv_heads, 1, -1, head_dim)
         return functional.scaled_dot_product_attention(grouped, keys, values).reshape(queries.shape)
@@ -115,9 +143,26 @@ def route(logits: Tensor, count: int, renormalise: bool) -> tuple[Tensor, Tensor
 
 
 def mix_experts(x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
+    def run(expert: int, rows: Tensor) -> Tensor:
+        middle = activate(functional.linear(rows, experts.up[expert]), experts.activation, gated=True)
+        return functional.linear(middle, experts.down[expert])
+
+    return _mix(x, run, chosen, weights)
+
+
+def mix_packed_experts(x: Tensor, experts: PackedExperts, chosen: Tensor, weights: Tensor) -> Tensor:
+    ups, downs = len(experts.up.codes) // experts.count, len(experts.down.codes) // experts.count
+
+    def run(expert: int, rows: Tensor) -> Tensor:
+        middle = activate(_packed_rows(rows, experts.up, expert * ups, ups), experts.activation, gated=True)
+        return _packed_rows(middle, experts.down, expert * downs, downs)
+
+    return _mix(x, run, chosen, weights)
+
+
+def _mix(x: Tensor, run: Callable[[int, Tensor], Tensor], chosen: Tensor, weights: Tensor) -> Tensor:
     mixed = torch.zeros_like(x, dtype=torch.float32)
     for expert in chosen.unique().tolist():
         rows, places = (chosen == expert).nonzero(as_tuple=True)
-        middle = activate(functional.linear(x[rows], experts.up[expert]), experts.activation, gated=True)
-        mixed.index_add_(0, rows, functional.linear(middle, experts.down[expert]) * weights[rows, places, None])
+        mixed.index_add_(0, rows, run(expert, x[rows]) * weights[rows, places, None])
     return mixed.to(x.dtype)

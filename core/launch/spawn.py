@@ -44,7 +44,7 @@ def _start_shards(plan: Plan, model: ModelDescription, started: list[RankProcess
         pairs = [[inherited.enter_context(end).fileno() for end in socket.socketpair()] for _ in plan.layout.ranks[1:]]
         for rank in range(plan.layout.tp):
             step_fds = [pairs[rank - 1][1]] if rank else [pair[0] for pair in pairs]
-            assignment = _assignment(plan, model, rank, rendezvous_fd, step_fds)
+            assignment = assignment_of(plan, model, rank, rendezvous_fd, step_fds)
             started.append(RankProcess(assignment, rank_environment(plan, rank), [rendezvous_fd, *step_fds]))
 
 
@@ -62,7 +62,9 @@ def _foreign_assignment(plan: Plan, model: ForeignModel) -> ForeignAssignment:
     )
 
 
-def _assignment(plan: Plan, model: ModelDescription, rank: int, rendezvous_fd: int, step_fds: list[int]) -> Assignment:
+def assignment_of(
+    plan: Plan, model: ModelDescription, rank: int, rendezvous_fd: int, step_fds: list[int]
+) -> Assignment:
     own, shards = plan.layout.ranks[rank], plan.layout.shards
     return Assignment(
         rank=rank,

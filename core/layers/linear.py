@@ -1,30 +1,26 @@
-"""Linear layers, one class for each kind of storage."""
+"""Linear layers, dense or packed."""
 
 from collections.abc import Callable
+from functools import partial
 
+import torch
 from torch import Tensor
 
-from tplocal.core.families.description import Dense, Linear
+from tplocal.core.families.description import Linear
 from tplocal.core.layers.parts import Parts
 
 Product = Callable[[Tensor], Tensor]
-
-
-class DenseProduct:
-    def __init__(self, parts: Parts, role: str, bias: Tensor | None) -> None:
-        self._kernels = parts.kernels
-        self._weight = parts.weight(f"{role}.weight")
-        self._bias = bias
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(x, self._weight, self._bias)
-
-
-_PRODUCTS = {Dense: DenseProduct}
 
 
 def build_linear(parts: Parts, role: str, linear: Linear) -> Product:
     """A layer cut along its inputs gives a partial sum, which the caller must all-reduce."""
     partial_sum = any(part.cut and part.cut.axis == 1 for part in linear.projections)
     adds_bias = linear.bias and (parts.group.rank == 0 or not partial_sum)
-    return _PRODUCTS[type(linear.storage)](parts, role, parts.weight(f"{role}.bias") if adds_bias else None)
+    products: list[Product] = []
+    for own_role, run in linear.runs(role).items():
+        bias = parts.weight(f"{own_role}.bias") if adds_bias else None
+        if run[0].packed:
+            products.append(partial(parts.kernels.packed_linear, matrix=parts.matrix(own_role), bias=bias))
+        else:
+            products.append(partial(parts.kernels.linear, weight=parts.weight(f"{own_role}.weight"), bias=bias))
+    return products[0] if len(products) == 1 else lambda x: torch.cat([product(x) for product in products], dim=1)

@@ -1,9 +1,11 @@
 """The channel mixers, over this rank's channels. Each gives this rank's partial sum."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from tplocal.core.families.description import ChannelMixer, Mixture, Mlp
-from tplocal.core.kernels.interface import Experts
+from tplocal.core.kernels.interface import Experts, PackedExperts
 from tplocal.core.layers.linear import Product, build_linear
 from tplocal.core.layers.parts import Parts
 
@@ -26,17 +28,22 @@ class MixtureMixer:
         self._kernels = parts.kernels
         self._mixture = mixture
         self._router = build_linear(parts, "router", mixture.router)
-        up, down = (
-            parts.weight(f"experts_{name}.weight").unflatten(0, (mixture.experts, -1)) for name in ("up", "down")
-        )
-        self._experts = Experts(up, down, mixture.expert.activation)
+        count, activation = mixture.experts, mixture.expert.activation
+        self._mix: Callable[[Tensor, Tensor, Tensor], Tensor]
+        if mixture.expert.packed:
+            packed = PackedExperts(count, parts.matrix("experts_up"), parts.matrix("experts_down"), activation)
+            self._mix = lambda x, chosen, weights: parts.kernels.mix_packed_experts(x, packed, chosen, weights)
+        else:
+            up, down = (parts.weight(f"experts_{name}.weight").unflatten(0, (count, -1)) for name in ("up", "down"))
+            dense = Experts(up, down, activation)
+            self._mix = lambda x, chosen, weights: parts.kernels.mix_experts(x, dense, chosen, weights)
         self._shared = None
         if mixture.shared and mixture.shared_gate:
             self._shared = MlpMixer(parts, mixture.shared), build_linear(parts, "shared_gate", mixture.shared_gate)
 
     def __call__(self, x: Tensor) -> Tensor:
         chosen, weights = self._kernels.route(self._router(x), self._mixture.chosen, self._mixture.renormalise)
-        mixed = self._kernels.mix_experts(x, self._experts, chosen, weights)
+        mixed = self._mix(x, chosen, weights)
         if self._shared:
             expert, gate = self._shared
             mixed.addcmul_(expert(x), gate(x).sigmoid_())

@@ -4,14 +4,15 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from tplocal.core.engine.arena import Weights
 from tplocal.core.engine.group import Group
 from tplocal.core.families.description import Norm
-from tplocal.core.kernels.interface import Kernels, NormWeights
+from tplocal.core.kernels.interface import Kernels, NormWeights, PackedMatrix
 
 
 @dataclass(frozen=True)
 class Parts:
-    weights: dict[str, Tensor]  # by prefix and role, as families/weights.py names them
+    weights: Weights
     kernels: Kernels
     group: Group
     prefix: str = ""
@@ -20,7 +21,10 @@ class Parts:
         return replace(self, prefix=prefix)
 
     def weight(self, role: str) -> Tensor:
-        return self.weights[self.prefix + role]
+        return self.weights.tensors[self.prefix + role]
+
+    def matrix(self, role: str) -> PackedMatrix:
+        return self.weights.matrices[self.prefix + role]
 
     def norm(self, role: str, norm: Norm) -> NormWeights:
         return NormWeights(

@@ -16,6 +16,14 @@ GATHERED_KEYS = 65_536
 # The loader holds at most one block for each thread in host memory.
 READ_BLOCK_BYTES = 16 * MIB
 READ_THREADS = 8
+# Repacking takes working memory on the device, before the cache has taken its place.
+REPACKING_THREADS = 3
+# The plain kernels decode this many packed weights at a time, and each loading thread repacks as many.
+DECODED_WEIGHTS = 2 * MIB
+# Up to this many rows, a packed product on a GPU is summed in parts, in float32.
+SPLIT_ROWS = 256
+# With more rows, it decodes this much of the matrix at a time.
+DECODED_BLOCK_BYTES = 64 * MIB
 # transformers reads a prompt this many tokens at a time.
 FOREIGN_CHUNK_TOKENS = 512
 

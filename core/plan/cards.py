@@ -15,7 +15,7 @@ class CardChooser:
     def __init__(self, goal: Goal, gpus: Sequence[Gpu]) -> None:
         self._goal = goal
         self._gpus = list(gpus)
-        self._model_bytes = goal.parameters * goal.dtype_bytes
+        self._model_bytes = goal.weights_bytes
         # MIG slices cannot reach each other.
         whole = [gpu for gpu in gpus if not gpu.mig]
         self._orders = [self._grown(seed, whole) for seed in whole]

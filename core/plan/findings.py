@@ -9,6 +9,7 @@ from tplocal.core.errors import Fix, Problem, change
 from tplocal.core.families.foreign import ForeignModel
 from tplocal.core.hardware.machine import TRANSPORTS, Gpu, Machine
 from tplocal.core.hardware.torch_build import build_problems, can_run
+from tplocal.core.plan import lossy
 from tplocal.core.plan.cards import CardChooser
 from tplocal.core.plan.layout import Goal, Layout, fit
 from tplocal.core.plan.plan import IdleGpu, Need, Plan
@@ -78,12 +79,15 @@ def _memory_problems(plan: Plan, settings: Settings, goal: Goal) -> Iterator[Pro
         weights = format_bytes(sum(rank.memory.weights for rank in layout.ranks))
         message = (
             f"The model does not fit {where}: it is {format_bytes(layout.shortfall_bytes)} short, "
-            f"with {weights} of weights in {plan.dtype} and a context of only {layout.capacity.context:,} tokens."
+            f"with {weights} of weights in {plan.quantisation or plan.dtype} "
+            f"and a context of only {layout.capacity.context:,} tokens."
         )
         if fix := _setting_that_fits(plan, goal):
             remedy = "It fits without --split." if "split" in dict(fix) else f"It fits with {as_flags(fix)}."
         else:
-            remedy = " ".join(_other_ways_to_fit(plan, goal))
+            offers = list(lossy.ways_to_fit(goal, layout))
+            remedy = " ".join([*(sentence for sentence, _ in offers), *_other_ways_to_fit(plan, goal)])
+            fix = offers[0][1] if offers else ()
         yield Problem("does-not-fit", "error", message, remedy, fix)
         return
     if not layout.fits:
@@ -95,6 +99,8 @@ def _memory_problems(plan: Plan, settings: Settings, goal: Goal) -> Iterator[Pro
         fix = ()
         if longer.context > layout.context:
             remedy, fix = f"--tp {longer.tp} reaches {longer.context:,}.", change(tp=longer.tp)
+        elif offer := lossy.way_to_longer_context(goal, layout):
+            remedy, fix = f"{offer[0]} {remedy}", offer[1]
         yield Problem("context-reduced", "warning" if settings.context else "info", message, remedy, fix)
     elif settings.cache and layout.capacity.cache_tokens < settings.cache:
         message = f"There is memory for a cache of {layout.capacity.cache_tokens:,} tokens, not {settings.cache:,}."

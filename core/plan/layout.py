@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from tplocal.core.families.foreign import ForeignModel
 from tplocal.core.families.registry import Model
-from tplocal.core.families.shard import Shard
-from tplocal.core.families.weights import parameter_count
+from tplocal.core.families.shard import Shard, whole_model
+from tplocal.core.families.weights import parameter_count, shard_bytes
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.plan import layerwise, speed
 from tplocal.core.plan.capacity import Capacity
@@ -45,6 +45,12 @@ class Goal:
     @property
     def parameters(self) -> int:
         return self.model.parameters if isinstance(self.model, ForeignModel) else parameter_count(self.model)
+
+    @property
+    def weights_bytes(self) -> int:
+        if isinstance(self.model, ForeignModel):
+            return self.model.parameters * self.dtype_bytes
+        return shard_bytes(self.model, whole_model(self.model), self.dtype_bytes)
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,18 @@ from msgspec import Struct
 from tplocal.core.families.description import Layer, Mixture, ModelDescription
 from tplocal.core.families.registry import Model
 from tplocal.core.families.shard import Shard, Spans
-from tplocal.core.families.weights import shard_elements
+from tplocal.core.families.weights import shard_bytes
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.hardware.torch_build import torch_cuda
-from tplocal.core.plan.capacity import GATHERED_KEYS, MASK_ROWS, SAMPLING_ROWS, Capacity
+from tplocal.core.plan.capacity import (
+    DECODED_BLOCK_BYTES,
+    DECODED_WEIGHTS,
+    GATHERED_KEYS,
+    MASK_ROWS,
+    SAMPLING_ROWS,
+    SPLIT_ROWS,
+    Capacity,
+)
 from tplocal.core.plan.links import Fabric
 from tplocal.core.scheduling.pages import PAGE_TOKENS
 from tplocal.core.units import MIB, round_up
@@ -21,6 +29,7 @@ _GRAPH_POOL_BYTES = 48 * MIB
 # Sorting takes keys and indices twice over, and penalties take a few copies of the scores.
 _SAMPLING_BYTES_PER_LOGIT = 56
 _FRAGMENTATION = 1.2
+_DECODING_BYTES = 20 * DECODED_WEIGHTS
 
 # Resident memory on the host.
 _LAUNCHER_BYTES = 130 * MIB
@@ -85,9 +94,13 @@ class Footprint:
         self._on_gpu = on_gpu
         self._leader = leader
         self._fabric = fabric
-        self.weights = shard_elements(model, shard) * dtype_bytes
+        self.weights = shard_bytes(model, shard, dtype_bytes)
         mixers = [(layer.token_mixer, spans) for layer, spans in zip(model.layers, shard.layers, strict=True)]
-        self.cache_per_token = sum(2 * spans.kv_heads.size * mixer.head_dim for mixer, spans in mixers) * dtype_bytes
+        self.cache_per_token = sum(
+            # In FP8, each head has a byte for its exponent.
+            2 * spans.kv_heads.size * (mixer.head_dim + 1 if model.fp8_cache else mixer.head_dim * dtype_bytes)
+            for mixer, spans in mixers
+        )
         self._head_dim = max(mixer.head_dim for mixer, _ in mixers)
         self._kv_heads = max(spans.kv_heads.size for spans in shard.layers)
         self._heads = max(spans.query_heads.size for spans in shard.layers)
@@ -117,7 +130,7 @@ class Footprint:
     def _scratch(self, capacity: Capacity) -> int:
         # The plain kernels need the most, and a rank may have to fall back on them.
         keys = min(capacity.context * self._kv_heads, max(capacity.context, GATHERED_KEYS))
-        history = 2 * keys * self._head_dim * self._dtype_bytes
+        history = keys * self._head_dim * (2 * self._dtype_bytes + 5 * self._model.fp8_cache)
         mask = min(MASK_ROWS, capacity.context) * capacity.context * self._mask_bytes
         forward = self._activations(capacity.chunk_tokens, history + mask)
         choosing = self._logits(capacity.max_batch) + self._leader * sampling_bytes(self._model, capacity)
@@ -127,14 +140,20 @@ class Footprint:
         stream = 4 * self._model.hidden * self._dtype_bytes
         norm = 2 * self._model.hidden * 4
         attention = 4 * (self._heads + self._kv_heads) * self._head_dim * self._dtype_bytes
-        return rows * stream + max(rows * norm, rows * attention + attention_extra, rows * self._channel_row)
+        widest = max(rows * norm, rows * attention + attention_extra, rows * self._channel_row)
+        if self._model.quantisation:
+            # A decoded block, or a GPU's partial sums, which take up to four times the result.
+            widest += max(_DECODING_BYTES, DECODED_BLOCK_BYTES * (rows > SPLIT_ROWS))
+            widest += 2 * min(rows, SPLIT_ROWS) * max(attention, self._channel_row)
+        return rows * stream + widest
 
     def _channel_mixer_row(self, layer: Layer, spans: Spans) -> int:
         dense, mixer = 3 * spans.channels.size * self._dtype_bytes, layer.channel_mixer
         if not isinstance(mixer, Mixture):
             return dense
         # The plain kernels sum in float32, and one expert may get every row.
-        pairs = max(mixer.chosen, 6) * (spans.expert_channels.size + self._model.hidden) * self._dtype_bytes
+        channels = spans.expert_channels.size * (3 if mixer.expert.packed else 1)  # packed, the gate is not fused
+        pairs = max(mixer.chosen, 6) * (channels + self._model.hidden) * self._dtype_bytes
         return max(dense + self._model.hidden * self._dtype_bytes, pairs) + 12 * mixer.experts
 
     def _logits(self, rows: int) -> int:

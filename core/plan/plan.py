@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.errors import Problem
+from tplocal.core.families.description import ModelDescription
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.plan.layout import Layout
 from tplocal.core.settings import Dtype
@@ -45,6 +46,19 @@ class Plan:
         return self.layout.fits
 
     @property
+    def quantisation(self) -> str:
+        return model.quantisation if isinstance(model := self.checkpoint.model, ModelDescription) else ""
+
+    @property
+    def fp8_cache(self) -> bool:
+        return isinstance(model := self.checkpoint.model, ModelDescription) and model.fp8_cache
+
+    @property
+    def precision(self) -> str:
+        weights = f"{self.quantisation} in {self.dtype}" if self.quantisation else self.dtype
+        return f"{weights}, FP8 cache" if self.fp8_cache else weights
+
+    @property
     def obstacle(self) -> Problem | None:
         return next((problem for problem in self.problems if problem.severity == "error"), None)
 
@@ -56,6 +70,8 @@ class Plan:
             "family": self.checkpoint.model.family,
             "runner": "transformers" if layout.layerwise else "native",
             "dtype": self.dtype,
+            "quantization": self.quantisation or None,
+            "kv_cache": "fp8" if self.fp8_cache else self.dtype,
             "parameters": self.parameters,
             **_summary(layout),
             "cache_tokens": layout.capacity.cache_tokens if layout.fits else 0,

@@ -15,6 +15,7 @@ from tplocal.core.plan import findings
 from tplocal.core.plan.cards import CardChooser, best_of
 from tplocal.core.plan.layout import Goal, Layout, fit
 from tplocal.core.plan.links import ideal_fabric
+from tplocal.core.plan.lossy import with_lossy_settings
 from tplocal.core.plan.plan import Need, Plan
 from tplocal.core.settings import DTYPE_BYTES, Dtype, Settings
 from tplocal.core.units import counted
@@ -23,7 +24,8 @@ DEFAULT_CONTEXT = 32_768
 
 
 def make_plan(checkpoint: Checkpoint, machine: Machine, settings: Settings) -> Plan:
-    model = checkpoint.model
+    model = with_lossy_settings(checkpoint.model, settings.quantize, settings.kv_cache == "fp8")
+    checkpoint = replace(checkpoint, model=model)
     picked = pick_gpus(machine, settings)
     tp = _forced_tp(model, settings, picked)
     context = _wanted_context(model, settings)

@@ -1,10 +1,12 @@
 """Deal every width of a model out to the ranks, in whole units and in proportion to their shares."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from tplocal.core.families.description import Attention, ModelDescription, Width
+from tplocal.core.families.description import PACKED_UNIT, Attention, ModelDescription, Packed, Width
+from tplocal.core.families.packed_weight import CHUNK
 from tplocal.core.families.shard import Shard, Span, Spans
 from tplocal.core.units import ceil_div
 
@@ -43,8 +45,12 @@ class _Dealer:
         edges = [min(edge * unit, width) for edge in accumulate(counts, initial=0)]
         return [Span(start, stop) for start, stop in pairwise(edges)], owed
 
-    def deal_channels(self, width: int) -> list[Span]:
+    def deal_channels(self, width: int, packed: Packed | None = None) -> list[Span]:
         ranks = len(self._shares)
+        if packed:
+            # Whole groups and chunks, unless there are fewer of them than ranks.
+            units = (math.lcm(packed.group or CHUNK, CHUNK), CHUNK, 64, 32, PACKED_UNIT)
+            return self.deal(width, next(unit for unit in units if width >= unit * ranks))
         return self.deal(width, next((unit for unit in _CHANNEL_UNITS if width >= 4 * unit * ranks), 1))
 
     def deal_heads(self, attention: Attention) -> list[tuple[Span, Span]]:
@@ -84,7 +90,7 @@ def deal_shards(model: ModelDescription, shares: Sequence[float]) -> list[Shard]
     by_layer = []
     for layer in model.layers:
         heads = dealers["query_heads"].deal_heads(layer.token_mixer)
-        channels = {width: dealers[width].deal_channels(size) for width, size in layer.channel_widths.items()}
+        channels = {width: dealers[width].deal_channels(mlp.channels, mlp.packed) for width, mlp in layer.mlps.items()}
         dense, expert = (channels.get(width, [Span(0, 0)] * len(shares)) for width in _CHANNEL_WIDTHS)
         by_layer.append([Spans(*pair, *spans) for pair, *spans in zip(heads, dense, expert, strict=True)])
     vocabulary = _Dealer(shares).deal_channels(model.vocabulary)

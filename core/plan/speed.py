@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tplocal.core.families.description import ModelDescription
 from tplocal.core.families.shard import Shard
-from tplocal.core.families.weights import layer_size
+from tplocal.core.families.weights import head_bytes, layer_size
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.plan.links import Fabric
 
@@ -13,6 +13,8 @@ _EFFICIENCY = 0.87
 _GPU_LAYER_SECONDS = 25e-6
 # Without CUDA graphs, Python launches every operation.
 _EAGER_LAYER_SECONDS = 400e-6
+# A packed byte takes this many times as long as a plain one: it must be decoded, which torch does in several passes.
+_PACKED_SLOWNESS, _PLAIN_PACKED_SLOWNESS = 1.1, 30
 _UNKNOWN_GPU_GB_S = 250.0
 _CORE_GB_S, _HOST_GB_S = 10.0, 50.0
 
@@ -25,14 +27,14 @@ def bandwidths(machine: Machine, gpus: Sequence[Gpu | None]) -> list[float]:
     return [_EFFICIENCY * 1e9 * gb_s / gpus.count(gpu) for gpu, gb_s in zip(gpus, rated, strict=True)]
 
 
-def read_elements(model: ModelDescription, shard: Shard) -> list[int]:
+def read_bytes(model: ModelDescription, shard: Shard, dtype_bytes: int) -> list[int]:
     """The weights that a rank reads for one token, in stages with a collective after each.
 
     The embedding is left out, since a token reads one row of it, and so are the experts that it passes over.
     """
-    sizes = map(layer_size, model.layers, shard.layers)
-    mixers = [elements for size in sizes for elements in (size.token_mixer, size.channel_mixer_read)]
-    return [*mixers, shard.outer.vocabulary.size * model.hidden]
+    sizes = (layer_size(layer, spans, dtype_bytes) for layer, spans in zip(model.layers, shard.layers, strict=True))
+    mixers = [count for size in sizes for count in (size.token_mixer, size.channel_mixer_read)]
+    return [*mixers, head_bytes(model, shard, dtype_bytes)]
 
 
 def step_seconds(
@@ -43,8 +45,10 @@ def step_seconds(
     dtype_bytes: int,
     on_gpu: bool,
 ) -> float:
-    stages = zip(*(read_elements(model, shard) for shard in shards), strict=True)
-    reading = sum(max(size * dtype_bytes / rate for size, rate in zip(stage, rates, strict=True)) for stage in stages)
+    stages = zip(*(read_bytes(model, shard, dtype_bytes) for shard in shards), strict=True)
+    reading = sum(max(size / rate for size, rate in zip(stage, rates, strict=True)) for stage in stages)
+    if model.quantisation:
+        reading *= _PACKED_SLOWNESS if on_gpu else _PLAIN_PACKED_SLOWNESS
     launches = len(model.layers) * (
         _GPU_LAYER_SECONDS if on_gpu and fabric.transport != "gloo" else _EAGER_LAYER_SECONDS
     )

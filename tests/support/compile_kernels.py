@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from support.kernel_cases import attention_case
+from support.kernel_cases import as_fp8, attention_case, packed_case
 from tplocal.core.kernels import gpu
 from tplocal.core.kernels.interface import Experts, NormWeights
 
@@ -51,5 +51,11 @@ gpu.activate(x, "silu", True)
 experts = Experts(x.new_empty(8, 256, 4096), x.new_empty(8, 4096, 128), "silu")
 for rows in (1, 128):
     gpu.mix_experts(x.repeat(rows, 1), experts, *gpu.route(x.new_empty(rows, 8), 2, True))
+for code, options in (("int4", {"zeros": True}), ("fp8", {"row_block": 128})):
+    matrix, _ = packed_case(code, 256, 4096, 128, "cpu", **options)
+    for rows in (1, 40, 300):
+        gpu.packed_linear(x.repeat(rows, 1), matrix, None)
+qkv, batch, cache, rope, norms = attention_case(8, 2, 128, torch.bfloat16, "cpu")
+gpu.attend(gpu.rotate_and_store(qkv, batch, as_fp8(cache), rope, None), batch, as_fp8(cache), None, None)
 gpu.linear(x, x.repeat(16, 1), x[0, :16])
 print(json.dumps(shared_bytes))

@@ -6,7 +6,8 @@ import torch
 
 from tplocal.core.engine.batching import BatchBuilder, Uploader
 from tplocal.core.families.rope import Rope
-from tplocal.core.kernels.interface import KvCache, NormWeights
+from tplocal.core.kernels.codes import encode_heads, pack_codes, pack_zeros
+from tplocal.core.kernels.interface import KvCache, NormWeights, PackedMatrix
 from tplocal.core.layers.positions import rotary_table
 from tplocal.core.messages import Piece
 from tplocal.core.plan.capacity import Capacity
@@ -14,6 +15,34 @@ from tplocal.core.scheduling.pages import PAGE_TOKENS
 
 # The start and the length of each piece.
 PIECES = ((0, 1), (15, 1), (16, 1), (300, 1), (0, 2), (45, 140))
+
+
+def packed_case(code, rows, inputs, group, device, *, row_block=1, zeros=False, scattered=False):
+    """A random packed matrix, and its weights as worked out before the packing."""
+    torch.manual_seed(rows + inputs)
+    bits, groups = 4 if code == "int4" else 8, -(-inputs // group)
+    codes = torch.randint(1 << bits, (rows, inputs), dtype=torch.uint8)
+    codes[(codes & 127) == 127] = 0  # NaN in FP8
+    spread = {"int4": 6, "int8": 100, "fp8": 100}[code] * inputs**0.5
+    scales = ((torch.rand(groups, rows // row_block) + 0.5) / spread).bfloat16().float()
+    offsets = torch.randint(1 << bits, (groups, rows), dtype=torch.uint8)
+    tables, members = torch.arange(rows, dtype=torch.int32) * 2 // rows, (torch.arange(inputs) // group).repeat(2, 1)
+    if scattered:
+        members = torch.stack([each[torch.randperm(inputs)] for each in members])
+    own = members[tables]
+    numbers = codes.view(torch.float8_e4m3fn).float() if code == "fp8" else codes.float() - 2 ** (bits - 1)
+    if zeros:
+        numbers = codes.float() - offsets.T.gather(1, own)
+    tensors = {"codes": pack_codes(codes, bits), "scales": scales if code == "fp8" else scales.bfloat16()}
+    tensors |= {"zeros": pack_zeros(offsets, bits)} if zeros else {}
+    tensors |= {"groups": members.short(), "tables": tables} if scattered else {}
+    matrix = PackedMatrix(code, inputs, group, row_block, **{name: each.to(device) for name, each in tensors.items()})
+    return matrix, (numbers * scales.repeat_interleave(row_block, 1).T.gather(1, own)).to(device)
+
+
+def as_fp8(cache):
+    (keys, key_exponents), (values, value_exponents) = (encode_heads(each) for each in (cache.keys, cache.values))
+    return KvCache(keys, values, key_exponents, value_exponents)
 
 
 def attention_case(heads, kv_heads, head_dim, dtype, device, spans=PIECES):

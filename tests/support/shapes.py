@@ -7,7 +7,7 @@ import math
 import numpy
 
 from tplocal.core.families.registry import describe
-from tplocal.core.families.weights import expected_shapes
+from tplocal.core.families.weights import expected_tensors
 
 
 def _shape(family, layers, hidden, channels, heads, kv_heads, vocabulary, context, **more):
@@ -76,7 +76,7 @@ def write_checkpoint(folder, config):
     """bfloat16 weights in one file. They repeat a block of noise, which is quick at any size."""
     write_config(folder, config)
     header, size = {}, 0
-    for name, shape in expected_shapes(describe(config)).items():
+    for name, ([shape], _) in expected_tensors(describe(config)).items():
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [size, size + 2 * math.prod(shape)]}
         size = header[name]["data_offsets"][1]
     noise = numpy.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(numpy.float32)

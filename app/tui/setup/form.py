@@ -25,12 +25,14 @@ class _Field:
     choices: Mapping[str, str] | None = None  # by label, without the default
 
 
-_YES = {"yes": "True"}
+_YES, _FP8, _CODES = {"yes": "True"}, {"fp8": "fp8"}, {"fp8": "fp8", "int4": "int4"}
 _FIELDS = {
     "tp": _Field("Ranks", "auto", "How many cards share the model (TP). Auto takes the fastest number."),
     "context": _Field("Context", "auto", "The longest conversation in tokens, such as 8192 or 32k."),
     "dtype": _Field("Dtype", "auto", "The number format to compute in.", {name: name for name in DTYPE_BYTES}),
     "cache": _Field("Cache", "auto", "Tokens of memory for all conversations together."),
+    "quantize": _Field("Quantise", "no", "Shrinks a 16-bit model as it loads. int4 costs more quality.", _CODES),
+    "kv_cache": _Field("KV cache", "as dtype", "fp8 doubles the context that fits, for a little quality.", _FP8),
     "split": _Field("Split", "auto", "Each card's share, such as 2,1,1. Auto follows their speed."),
     "max_batch": _Field("Batch", "32", "The most requests that are answered at once."),
     "host": _Field("API host", "127.0.0.1", "Any address but this machine's loopback needs a key."),

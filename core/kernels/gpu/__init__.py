@@ -7,7 +7,18 @@ A value that changes from step to step is never a compile-time constant and is l
 from tplocal.core.kernels.gpu.attention import attend
 from tplocal.core.kernels.gpu.experts import mix_experts, route
 from tplocal.core.kernels.gpu.linear import linear
+from tplocal.core.kernels.gpu.packed import mix_packed_experts, packed_linear
 from tplocal.core.kernels.gpu.pointwise import activate, add_norm
 from tplocal.core.kernels.gpu.rotary import rotate_and_store
 
-__all__ = ["activate", "add_norm", "attend", "linear", "mix_experts", "rotate_and_store", "route"]
+__all__ = [
+    "activate",
+    "add_norm",
+    "attend",
+    "linear",
+    "mix_experts",
+    "mix_packed_experts",
+    "packed_linear",
+    "rotate_and_store",
+    "route",
+]

@@ -5,7 +5,6 @@ programs whose partial results are merged. A prompt chunk has enough queries to 
 """
 
 import math
-from functools import cache as memoise
 from typing import Any
 
 import torch
@@ -13,12 +12,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tplocal.core.kernels.gpu.card import multiprocessors
+from tplocal.core.kernels.gpu.decoding import FP8_LIFT, fp8_unlifted
 from tplocal.core.kernels.interface import Batch, KvCache
 from tplocal.core.scheduling.pages import PAGE_TOKENS
 
 _MAX_SPLITS = 32
 _NO_WINDOW = 2**30
 _LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def _recall(
+    cache: tl.tensor,
+    exponents: tl.tensor,
+    places: tl.tensor,
+    present: tl.tensor,
+    dims: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    tile = tl.load(cache + places * HEAD_DIM + dims, present & (dims < HEAD_DIM), 0)
+    if exponents is not None:
+        scales = (tl.load(exponents + places, present, 0).to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        tile = fp8_unlifted(tile.to(tl.int8, bitcast=True)) * FP8_LIFT * scales
+    return tile.to(DTYPE)
 
 
 @triton.jit
@@ -31,8 +49,11 @@ def _attend_range(
     stop: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_exponents: tl.tensor,
+    value_exponents: tl.tensor,
     pages: tl.tensor,
-    cache_stride: int,
+    kv_head: tl.tensor,
+    kv_heads: int,
     window: int,
     scale: float,
     HEAD_DIM: tl.constexpr,
@@ -49,10 +70,9 @@ def _attend_range(
         positions = block + tl.arange(0, KEY_BLOCK)
         present = positions < stop
         cache_rows = tl.load(pages + positions // PAGE, present, 0).to(tl.int64) * PAGE + positions % PAGE
-        offsets = cache_rows[:, None] * cache_stride + dims
-        readable = present[:, None] & (dims < HEAD_DIM)
-        key_tile = tl.load(keys + offsets, readable, 0.0)
-        value_tile = tl.load(values + offsets, readable, 0.0)
+        places = cache_rows[:, None] * kv_heads + kv_head
+        key_tile = _recall(keys, key_exponents, places, present[:, None], dims, HEAD_DIM, queries.dtype)
+        value_tile = _recall(values, value_exponents, places, present[:, None], dims, HEAD_DIM, queries.dtype)
 
         age = query_positions[:, None] - positions[None, :]
         scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * scale
@@ -79,9 +99,11 @@ def _attend_split(
     slots: tl.tensor,
     page_table: tl.tensor,
     slopes: tl.tensor,
+    key_exponents: tl.tensor,
+    value_exponents: tl.tensor,
     table_width: int,
     query_stride: int,
-    cache_stride: int,
+    kv_heads: int,
     group: int,
     window: int,
     scale: float,
@@ -110,10 +132,13 @@ def _attend_split(
         slopes,
         start,
         tl.minimum(start + length, position + 1),
-        keys + kv_head * HEAD_DIM,
-        values + kv_head * HEAD_DIM,
+        keys,
+        values,
+        key_exponents,
+        value_exponents,
         page_table + tl.load(slots + row) * table_width,
-        cache_stride,
+        kv_head,
+        kv_heads,
         window,
         scale,
         HEAD_DIM,
@@ -158,9 +183,11 @@ def _attend_chunk(
     slots: tl.tensor,
     page_table: tl.tensor,
     slopes: tl.tensor,
+    key_exponents: tl.tensor,
+    value_exponents: tl.tensor,
     table_width: int,
     query_stride: int,
-    cache_stride: int,
+    kv_heads: int,
     group: int,
     window: int,
     scale: float,
@@ -186,10 +213,13 @@ def _attend_chunk(
             slopes,
             tl.maximum(first_position + 1 - window, 0),
             first_position + count,
-            keys + head // group * HEAD_DIM,
-            values + head // group * HEAD_DIM,
+            keys,
+            values,
+            key_exponents,
+            value_exponents,
             page_table + tl.load(slots + first_row) * table_width,
-            cache_stride,
+            head // group,
+            kv_heads,
             window,
             scale,
             HEAD_DIM,
@@ -197,12 +227,6 @@ def _attend_chunk(
             PAGE,
         )
         tl.store(out + (rows * tl.num_programs(0) + head) * HEAD_DIM + dims, total / mass[:, None], inside)
-
-
-@memoise
-def _multiprocessors(device: torch.device) -> int:
-    # Triton's interpreter runs on CPU tensors.
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
 
 
 def attend(queries: Tensor, batch: Batch, cache: KvCache, window: int | None, slopes: Tensor | None) -> Tensor:
@@ -218,16 +242,18 @@ def attend(queries: Tensor, batch: Batch, cache: KvCache, window: int | None, sl
         batch.slots,
         batch.page_table,
         slopes,
+        cache.key_exponents,
+        cache.value_exponents,
         batch.page_table.stride(0),
         queries.stride(0),
-        cache.keys.stride(0),
+        kv_heads,
         group,
         window or _NO_WINDOW,
         math.log2(math.e) / math.sqrt(head_dim),
     )
 
     if rows := batch.single_rows:
-        splits = min(_MAX_SPLITS, triton.cdiv(2 * _multiprocessors(queries.device), rows * kv_heads))
+        splits = min(_MAX_SPLITS, triton.cdiv(2 * multiprocessors(queries.device), rows * kv_heads))
         totals = queries.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
         statistics = queries.new_empty((rows, heads, splits, 2), dtype=torch.float32)
         group_block = max(16, triton.next_power_of_2(group))

@@ -4,6 +4,8 @@ One token streams through its experts' rows. Several tokens are grouped by exper
 expert is read once for a whole tile of them. A pair is one token with one of its experts.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -26,13 +28,13 @@ def _route(
     row, experts = tl.program_id(0), tl.arange(0, BLOCK)
     scores = tl.load(logits + row * EXPERTS + experts, experts < EXPERTS, -float("inf")).to(tl.float32)
     odds = tl.exp(scores - tl.max(scores))
-    # NaN has no order, and the choice must stay a valid index even then. The weights carry the NaN on.
-    remaining = tl.where(experts < EXPERTS, tl.where(odds >= 0, odds, 0.0), -1.0)
+    # By their bits, which have an order even for NaN: the choice must stay a valid index. The weights carry NaN on.
+    remaining = tl.where(experts < EXPERTS, odds.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
     places = tl.full((BLOCK,), COUNT, tl.int32)
     for place in tl.static_range(COUNT):
         best = experts == tl.argmax(remaining, 0)
         places = tl.where(best, place, places)
-        remaining = tl.where(best, -1.0, remaining)
+        remaining = tl.where(best, -1, remaining)
     taken = places < COUNT
     total = tl.sum(tl.where(taken, odds, 0.0) if RENORMALISE else odds)
     tl.store(chosen + row * COUNT + places, experts, taken)
@@ -96,6 +98,31 @@ def _stream_down(
     tl.store(out + tl.program_id(0), tl.sum(sums * tl.load(weights + pairs, pairs < COUNT, 0.0)))
 
 
+def group_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, int, int]:
+    """The pairs in the order of their experts, each expert's edges in that, a tile's height, and the most tiles."""
+    ordered, order = chosen.flatten().sort()
+    numbers = torch.arange(experts + 1, dtype=torch.int32, device=chosen.device)
+    # Two tile heights only: the warm-up runs the smallest and the largest step, and so compiles both.
+    height = 64 if len(order) >= 24 * experts else 16
+    tiles = len(order) // height + min(experts, len(order))
+    return order, torch.searchsorted(ordered, numbers, out_int32=True), height, tiles
+
+
+@triton.jit
+def expert_tile(edges: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, HEIGHT: tl.constexpr) -> Any:
+    """A tile's expert, its first place in the order, and that expert's end.
+
+    The grid is sized for the worst routing, so its last tiles may have no pairs, and start at or past the end.
+    """
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    counts = tl.load(edges + experts + 1, experts < EXPERTS, 0) - tl.load(edges + experts, experts < EXPERTS, 0)
+    tiles = tl.cdiv(counts, HEIGHT)
+    earlier = (tl.cumsum(tiles, 0) <= tile) & (experts < EXPERTS - 1)
+    expert = tl.sum(earlier.to(tl.int32))
+    first = tl.load(edges + expert) + (tile - tl.sum(tl.where(earlier, tiles, 0))) * HEIGHT
+    return expert, first, tl.load(edges + expert + 1)
+
+
 @triton.jit
 def _grouped_product(
     x: tl.tensor,
@@ -109,22 +136,15 @@ def _grouped_product(
     ACTIVATION: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     EXPERTS: tl.constexpr,
-    EXPERT_BLOCK: tl.constexpr,
     PAIR_BLOCK: tl.constexpr,
     OUTPUT_BLOCK: tl.constexpr,
     INPUT_BLOCK: tl.constexpr,
 ) -> None:
     """Expert e has the pairs order[edges[e]:edges[e + 1]]. Without `weights`, this is the gated product."""
-    experts, tile = tl.arange(0, EXPERT_BLOCK), tl.program_id(1)
-    counts = tl.load(edges + experts + 1, experts < EXPERTS, 0) - tl.load(edges + experts, experts < EXPERTS, 0)
-    tiles = tl.cdiv(counts, PAIR_BLOCK)
-    earlier = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(earlier.to(tl.int32))
-    # The grid is sized for the worst routing, so its last tiles may have no expert.
-    if expert < EXPERTS:
-        first = tl.load(edges + expert) + (tile - tl.sum(tl.where(earlier, tiles, 0))) * PAIR_BLOCK
+    expert, first, stop = expert_tile(edges, tl.program_id(1), EXPERTS, PAIR_BLOCK)
+    if first < stop:
         places = first + tl.arange(0, PAIR_BLOCK)[:, None]
-        present = places < tl.load(edges + expert + 1)
+        present = places < stop
         pairs = tl.load(order + places, present, 0)
         columns = tl.program_id(0) * OUTPUT_BLOCK + tl.arange(0, OUTPUT_BLOCK)[None, :]
         halves: tl.constexpr = 2 if weights is None else 1
@@ -163,11 +183,7 @@ def mix_experts(x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) ->
         )
         return out
 
-    ordered, order = chosen.flatten().sort()
-    edges = torch.searchsorted(ordered, torch.arange(total + 1, dtype=torch.int32, device=x.device), out_int32=True)
-    # Two tile heights only: the warm-up runs the smallest and the largest step, and so compiles both.
-    pair_block = 64 if rows * count >= 24 * total else 16
-    tiles = rows * count // pair_block + min(total, rows * count)
+    order, edges, pair_block, tiles = group_by_expert(chosen, total)
     out = x.new_empty(rows * count, hidden)
     for source, matrices, scales, target, pairs_per_row, output_block in (
         (x, experts.up, None, middle, count, 64),
@@ -175,7 +191,7 @@ def mix_experts(x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) ->
     ):
         _grouped_product[(triton.cdiv(target.shape[1], output_block), tiles)](
             *(source, matrices, order, edges, scales, target, target.shape[1], source.shape[1]),
-            *(experts.activation, pairs_per_row, total, triton.next_power_of_2(total)),
+            *(experts.activation, pairs_per_row, total),
             *(pair_block, output_block, 128 // x.element_size()),
             num_stages=3,
         )

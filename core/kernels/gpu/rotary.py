@@ -1,11 +1,24 @@
 """Head norms, rotary positions and the cache write, in one launch."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tplocal.core.kernels.gpu.decoding import FP8_LIFT
 from tplocal.core.kernels.interface import Batch, KvCache, NormWeights
 from tplocal.core.scheduling.pages import PAGE_TOKENS
+
+
+@triton.jit
+def _as_fp8(x: tl.tensor) -> Any:
+    """As `encode_heads` in kernels/codes.py, by integer arithmetic."""
+    exponent = tl.minimum(tl.maximum(tl.max(tl.abs(x)).to(tl.int32, bitcast=True) >> 23, 8), 253) - 7
+    scaled = tl.abs(x) * (254 - exponent << 23).to(tl.float32, bitcast=True)
+    bits = (scaled * (1 / FP8_LIFT)).to(tl.int32, bitcast=True)
+    rounded = bits + 0x7FFFF + (bits >> 20 & 1) >> 20  # to the nearest, and a tie to the even one
+    return (rounded | tl.where(x < 0, 0x80, 0)).to(tl.uint8), exponent.to(tl.uint8)
 
 
 @triton.jit
@@ -13,6 +26,8 @@ def _rotate_and_store(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_exponents: tl.tensor,
+    value_exponents: tl.tensor,
     rope: tl.tensor,
     query_scale: tl.tensor,
     key_scale: tl.tensor,
@@ -51,15 +66,21 @@ def _rotate_and_store(
             angles = rope + position * 2 * HALF + tl.where(low, columns, partners)
             x = x * tl.load(angles, turns, 1.0) + tl.where(low, -partner, partner) * tl.load(angles + HALF, turns, 0.0)
 
-    target = source
-    if head >= heads:
-        page = tl.load(page_table + tl.load(slots + row) * table_width + position // PAGE)
-        cache_row = page.to(tl.int64) * PAGE + position % PAGE
-        cache = keys if head < heads + kv_heads else values
-        target = cache + (cache_row * kv_heads + (head - heads) % kv_heads) * HEAD_DIM
     # A query is overwritten in place, and other threads have just read this one's columns.
     tl.debug_barrier()
-    tl.store(target + columns, x, inside)
+    if head < heads:
+        tl.store(source + columns, x, inside)
+    else:
+        page = tl.load(page_table + tl.load(slots + row) * table_width + position // PAGE)
+        place = (page.to(tl.int64) * PAGE + position % PAGE) * kv_heads + (head - heads) % kv_heads
+        cache = keys if head < heads + kv_heads else values
+        if key_exponents is None:
+            tl.store(cache + place * HEAD_DIM + columns, x, inside)
+        else:
+            exponents = key_exponents if head < heads + kv_heads else value_exponents
+            codes, exponent = _as_fp8(x)
+            tl.store(cache + place * HEAD_DIM + columns, codes, inside)
+            tl.store(exponents + place, exponent)
 
 
 def rotate_and_store(
@@ -72,6 +93,8 @@ def rotate_and_store(
         qkv,
         cache.keys,
         cache.values,
+        cache.key_exponents,
+        cache.value_exponents,
         rope,
         norms[0].scale if norms else None,
         norms[1].scale if norms else None,

@@ -1,0 +1,95 @@
+"""A packed matrix in a rank's memory, which is the same whatever format it came from, and in the checkpoint."""
+
+import math
+from typing import NamedTuple
+
+from tplocal.core.families.description import Packed
+from tplocal.core.families.shard import Slice, Stack
+from tplocal.core.units import ceil_div
+
+# Codes are packed in runs of this many inputs. kernels/interface.py has their order.
+CHUNK = 128
+# Stands for a group of all inputs: no layer has as many.
+WHOLE = 2**30
+ELEMENT_BYTES = {"uint8": 1, "int16": 2, "float16": 2, "bfloat16": 2, "int32": 4, "float32": 4}
+
+_FLOATS = ("F16", "BF16", "F32", "F64")
+
+
+class Expected(NamedTuple):
+    """What a checkpoint's tensor may be."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[str, ...] = _FLOATS
+
+
+class PackedWeight(Stack, frozen=True):
+    """Its slices name modules. Where a cut falls inside a group or a block, the scales are copied to finer ones."""
+
+    packed: Packed
+
+    @property
+    def group(self) -> int:
+        group = self.packed.group
+        if group is None or self.packed.scattered:
+            return group or WHOLE
+        return math.gcd(group, self.parts[0].along(1).start, CHUNK * 2)
+
+    @property
+    def row_block(self) -> int:
+        return math.gcd(self.packed.row_block, *(edge for part in self.parts for edge in _edges(part)))
+
+    def tensors(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """The shape and the dtype of each, by role."""
+        packed, (rows, inputs) = self.packed, self.shape
+        groups = ceil_div(self.parts[0].shape[1] if packed.scattered else inputs, self.group)
+        tensors: dict[str, tuple[tuple[int, ...], str]] = {
+            "codes": ((rows, ceil_div(inputs, CHUNK) * CHUNK * packed.bits // 16), "int16"),
+            "scales": ((groups, rows // self.row_block), packed.scale_dtype),
+        }
+        if packed.zeros:
+            tensors["zeros"] = ((ceil_div(groups * packed.bits, 8), rows), "uint8")
+        if packed.scattered:
+            tensors["groups"] = ((self.experts * len(self.parts), inputs), "int16")
+            tensors["tables"] = ((rows,), "int32")
+        return {f"{self.role}.{name}": tensor for name, tensor in tensors.items()}
+
+    def size_bytes(self, dtype_bytes: int) -> int:
+        return sum(math.prod(shape) * ELEMENT_BYTES[dtype] for shape, dtype in self.tensors().values())
+
+    def expected(self) -> dict[str, Expected]:
+        stored = ((part.name, stored_tensors(self.packed, *part.shape)) for part in self.slices)
+        return {f"{module}.{suffix}": tensor for module, tensors in stored for suffix, tensor in tensors.items()}
+
+
+def _edges(part: Slice) -> tuple[int, int]:
+    return part.along(0).start, part.along(0).stop
+
+
+def stored_tensors(packed: Packed, outputs: int, inputs: int) -> dict[str, Expected]:
+    """A module's tensors in the checkpoint, by suffix, its codes first."""
+
+    def words(*shape: int) -> Expected:
+        return Expected((shape,), ("I32",))
+
+    groups, per_word = ceil_div(inputs, packed.group or inputs), 32 // packed.bits
+    packed_outputs, packed_inputs = ceil_div(outputs, per_word), ceil_div(inputs, per_word)
+    if packed.source == "dense":
+        return {"weight": Expected(((outputs, inputs),))}
+    if packed.source in ("awq", "gptq", "gptq_v2"):
+        return {
+            "qweight": words(inputs, packed_outputs) if packed.source == "awq" else words(packed_inputs, outputs),
+            "scales": Expected(((groups, outputs),)),
+            "qzeros": words(groups, packed_outputs),
+        } | ({"g_idx": Expected(((inputs,),), ("I32", "I64"))} if packed.scattered else {})
+
+    blocks = ceil_div(outputs, packed.row_block), groups
+    # One scale for a whole matrix is loaded as one for each row.
+    shapes: tuple[tuple[int, ...], ...] = (blocks, (outputs,), (1,), (1, 1), ()) if packed.group is None else (blocks,)
+    scales = Expected(shapes, (*_FLOATS, "F8_E8M0"))
+    if packed.source == "compressed":
+        tensors = {"weight_packed": words(outputs, packed_inputs), "weight_scale": scales}
+        tensors |= {"weight_zero_point": words(packed_outputs, groups)} if packed.zeros else {}
+        return tensors | ({"weight_g_idx": Expected(((inputs,),), ("I32", "I64"))} if packed.scattered else {})
+    codes = Expected(((outputs, inputs),), ("F8_E4M3" if packed.code == "fp8" else "I8",))
+    return {"weight": codes, "weight_scale_inv" if packed.source == "bytes_inv" else "weight_scale": scales}

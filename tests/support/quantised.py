@@ -1,0 +1,172 @@
+"""Tiny quantised checkpoints, each beside an ordinary one that holds its weights dequantised.
+
+Where a format's own library installs, that writes the one and reads it back for the other.
+"""
+
+import shutil
+from copy import deepcopy
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from support.checkpoints import edit_json, save_byte_tokenizer, save_tiny
+
+# Seven groups of 128 in the MLP, and heads that cut the groups of the attention's output in the middle.
+WIDTHS = {
+    "hidden_size": 256,
+    "intermediate_size": 896,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 4,
+    "head_dim": 32,
+    "vocab_size": 352,
+    "tie_word_embeddings": False,
+}
+_CHANGES = {
+    "qwen3_moe": {"moe_intermediate_size": 256, "num_experts": 4},
+    "phi3": {"hidden_size": 384, "partial_rotary_factor": 0.375},
+    "llama": {"hidden_size": 384},
+}
+
+
+def _save_reference(folder, base, weights):
+    shutil.copytree(base, folder)
+    save_file({name: each.float().contiguous() for name, each in weights.items()}, folder / "model.safetensors")
+
+
+def _compressed_tensors(base, folder, groups, ignore=("lm_head",)):
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    schemes = {
+        str(place): {"targets": [target], "weights": each} for place, (target, each) in enumerate(groups.items())
+    }
+    apply_quantization_config(model, QuantizationConfig(config_groups=schemes, ignore=list(ignore)))
+    for module in model.modules():
+        if hasattr(module, "weight_scale"):
+            rows, columns = module.weight_scale.shape if module.weight_scale.dim() == 2 else (1, 1)
+            tiles = module.weight.data.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
+            scale, zero = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), module.quantization_scheme.weights)
+            module.weight_scale.data.copy_(scale.view_as(module.weight_scale))
+            if hasattr(module, "weight_zero_point"):
+                module.weight_zero_point.data.copy_(zero.view_as(module.weight_zero_point))
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    shutil.copytree(base, folder)
+    save_file({name: each.contiguous() for name, each in model.state_dict().items()}, folder / "model.safetensors")
+    compressor.update_config(folder)
+    edit_json(folder / "config.json", dtype="float32")
+    compressor.decompress_model(model)
+    return {name: model.state_dict()[name] for name in load_file(base / "model.safetensors")}
+
+
+def _auto_round(base, folder, layout, **options):
+    from auto_round import AutoRound
+
+    def rounder():
+        model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(base / "tokenizer.json"))
+        return AutoRound(model, tokenizer, iters=0, disable_opt_rtn=True, device_map="cpu", **deepcopy(options))
+
+    # Without iterations it only rounds, so the same happens twice: once in place, and once into the format.
+    weights = rounder().quantize()[0].cpu().state_dict()
+    rounder().quantize_and_save(str(folder.parent / "export"), format=layout)
+    shutil.move(next((folder.parent / "export").rglob("config.json")).parent, folder)
+    save_byte_tokenizer(folder)
+    return {name: weights[name] for name in load_file(base / "model.safetensors")}
+
+
+def _words(values, bits):
+    """Along the last axis, from the lowest bits."""
+    shifted = values.long().unflatten(-1, (-1, 32 // bits)) << torch.arange(0, 32, bits)
+    return shifted.sum(-1).to(torch.uint32).view(torch.int32).contiguous()
+
+
+def _gptq_module(weight, config):
+    """Every module gets an order of its own, and zeros from the whole range, so that version 1 has to borrow."""
+    (outputs, inputs), bits = weight.shape, config["bits"]
+    size = inputs if config["group_size"] == -1 else config["group_size"]
+    members = (torch.randperm(inputs) if config["desc_act"] else torch.arange(inputs)) // size
+    scales = ((1 + torch.rand(inputs // size, outputs)) * weight.std() * 3 / 2**bits).half()
+    zeros = torch.randint(2**bits, scales.shape)
+    codes = ((weight.T / scales[members]).round() + zeros[members]).clamp(0, 2**bits - 1)
+    less = 0 if config.get("checkpoint_format") == "gptq_v2" else {4: 0x11111111, 8: 0x01010101}[bits]
+    tensors = {"qweight": _words(codes.T, bits).T, "qzeros": _words(zeros, bits) - less, "scales": scales}
+    return tensors | {"g_idx": members.int()}, ((codes - zeros[members]) * scales[members].float()).T
+
+
+def _fp8_module(weight, config):
+    outputs, inputs = weight.shape
+    scales = (1 + torch.rand(-(-outputs // 128), -(-inputs // 128))) * weight.abs().max() / 448
+    spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:outputs, :inputs]
+    codes = (weight / spread).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale_inv": scales}, codes.float() * spread
+
+
+def _by_hand(base, folder, config):
+    """From the layouts as their makers document them."""
+    weights, stored = load_file(base / "model.safetensors"), {}
+    left_out = tuple(f"{name}.weight" for name in config.get("modules_to_not_convert", ()))
+    torch.manual_seed(0)
+    for name, weight in list(weights.items()):
+        if not name.endswith("_proj.weight") or name.endswith(left_out):
+            stored[name] = weight
+            continue
+        module = _fp8_module if config["quant_method"] == "fp8" else _gptq_module
+        tensors, weights[name] = module(weight.float(), config)
+        stored |= {name.removesuffix("weight") + suffix: each.contiguous() for suffix, each in tensors.items()}
+    shutil.copytree(base, folder)
+    save_file(stored, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config=config)
+    return weights
+
+
+def _gptq(bits, group, desc_act, **more):
+    return {"config": {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": desc_act, **more}}
+
+
+_W4 = {"num_bits": 4, "strategy": "group", "group_size": 128}
+_FP8 = {"num_bits": 8, "type": "float"}
+_BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+# The family, the writer and its options.
+FORMATS = {
+    "awq": ("qwen2", _auto_round, {"layout": "auto_awq", "sym": False}),
+    "gptq": ("llama", _auto_round, {"layout": "auto_gptq", "group_size": 32}),
+    "auto-round-mixed": (
+        "qwen3",
+        _auto_round,
+        {"layout": "auto_round", "layer_config": {"k_proj": {"bits": 8}, "model.layers.1.mlp.up_proj": {"bits": 16}}},
+    ),
+    "auto-round-awq": ("qwen3", _auto_round, {"layout": "auto_round:auto_awq", "sym": False, "group_size": 64}),
+    "auto-round-asymmetric": ("qwen3", _auto_round, {"layout": "auto_round", "sym": False}),
+    "gptq-desc-act": ("phi3", _by_hand, _gptq(4, 64, True)),
+    "gptq-v2-one-group": ("qwen3", _by_hand, _gptq(8, -1, True, checkpoint_format="gptq_v2")),
+    "gptq-experts": ("qwen3_moe", _by_hand, _gptq(4, 128, False)),
+    "gptq-8-desc-act-experts": ("qwen3_moe", _by_hand, _gptq(8, 128, True)),
+    "w4a16": ("qwen3", _compressed_tensors, {"groups": {"Linear": _W4}, "ignore": ["re:.*0.self_attn.v_proj"]}),
+    "w4a16-asymmetric": ("llama", _compressed_tensors, {"groups": {"Linear": _W4 | {"symmetric": False}}}),
+    "w8a16": ("qwen2", _compressed_tensors, {"groups": {"Linear": {"num_bits": 8, "strategy": "channel"}}}),
+    "fp8-channels": (
+        "qwen3",
+        _compressed_tensors,
+        {"groups": {"re:.*mlp.*_proj": _FP8 | {"strategy": "channel"}, "Linear": _FP8 | {"strategy": "tensor"}}},
+    ),
+    "fp8-blocks": ("qwen3", _by_hand, {"config": _BLOCKS | {"modules_to_not_convert": ["layers.1.self_attn.o_proj"]}}),
+    "fp8-experts": ("qwen3_moe", _by_hand, {"config": _BLOCKS | {"modules_to_not_convert": []}}),
+}
+
+
+def save_base(folder, family):
+    folder.mkdir()
+    return save_tiny(folder, family, **WIDTHS | _CHANGES.get(family, {}))
+
+
+def save_quantised(root, name):
+    """The quantised folder, and the dequantised one."""
+    family, write, options = FORMATS[name]
+    base = save_base(root / "base", family)
+    _save_reference(root / "reference", base, write(base, root / "quantised", **options))
+    return root / "quantised", root / "reference"
