@@ -122,7 +122,8 @@ class Dispatcher:
             allowed=self._allowed(guide) if guide else None,
         )
         stream = TextStream(self.codec.decode, prompt[-_PRECEDING_TOKENS:] if continues else ())
-        generation = Generation(len(prompt), stream, StopScanner(sampling.stop), partial(self._release, request.id))
+        stops = StopScanner(() if guide else sampling.stop)  # one would cut off what the grammar promises
+        generation = Generation(len(prompt), stream, stops, partial(self._release, request.id))
         generation.prompt_end = self.codec.prompt_end(prompt)
         with self._lock:
             self._ready_leader().send(request)

@@ -172,7 +172,8 @@ def test_a_bias_steers_and_logprobs_stream(gpt, two_ranks):
 
 @pytest.fixture(scope="module")
 def scripted(smol):
-    template = "{# tools <tool_call> #}{{ messages[-1].content }}{% if enable_thinking %}<think>\n{% endif %}"
+    template = "{# tools <tool_call> #}{{ messages | map(attribute='content') | join }}"
+    template += "{% if enable_thinking %}<think>\n{% endif %}"
     with pytest.MonkeyPatch.context() as patch:
         stage(patch, 1, script := Script(tokens_per_second=400))
         session = Session(Settings(model=SMOL, chat_template=template))
@@ -224,6 +225,25 @@ def test_reasoning_text_and_parallel_calls_reach_every_client(scripted):
         streamed = stream.get_final_message()
     for thought, text, *made in (streamed.content, claude.messages.create(**options).content):
         assert [thought.thinking, text.text, *(call.input for call in made)] == expected
+
+
+def test_what_coding_agents_send(scripted, monkeypatch):
+    script, gpt, claude = scripted
+    monkeypatch.setattr("tplocal.app.server.http.KEEP_ALIVE_SECONDS", 0.001)
+    script.reply = '<tool_call>{"name": "maps.weather", "arguments": {"city": "Paris"}}</tool_call>'
+    space = {"type": "namespace", "name": "maps", "description": "", "tools": [{"type": "function", **WEATHER}]}
+    with gpt.responses.stream(model="any", input="Hi", tools=[{"type": "web_search"}, space]) as stream:
+        [call] = stream.get_final_response().output
+    assert (call.namespace, call.name) == ("maps", "weather")
+
+    options = {"model": "any", "messages": [ASK], "tools": [{"name": "maps.weather", "input_schema": CITY}]}
+    with claude.messages.stream(max_tokens=99, stop_sequences=["ris"], **options) as stream:
+        assert stream.get_final_message().stop_reason == "stop_sequence"  # and not a call to act on
+    counts = {
+        claude.messages.count_tokens(system=line, **options).input_tokens
+        for line in ("", "x-anthropic-billing-header: 1")
+    }
+    assert len(counts) == 1
 
 
 @pytest.mark.parametrize(("stop", "expected"), [(None, "👩‍👩‍👧 你好，世界 🇯🇵 end"), ("界 🇯", "👩‍👩‍👧 你好，世")])  # noqa: RUF001

@@ -1,11 +1,15 @@
 """The Triton and CUDA-graph path against transformers. Several ranks share card 0, over real NCCL."""
 
+from contextlib import closing
+
 import pytest
 import torch
 
 import tplocal
 from support.checkpoints import TINY, save_tiny
 from support.reference import assert_matches_in_16_bits, assert_matches_in_float32
+from tplocal.app.instance.instance import Instance
+from tplocal.core.settings import Settings
 
 pytestmark = pytest.mark.gpu
 
@@ -36,6 +40,18 @@ def test_realistic_widths_and_a_prompt_of_several_chunks(tmp_path, tp, dtype):
     save_tiny(tmp_path, "llama", max_position_embeddings=8192, **widths)
     with launch(tmp_path, tp, dtype) as model:
         assert_matches_in_16_bits(model, tmp_path, getattr(torch, dtype), long_prompt=4500, device="cuda")
+
+
+def test_a_running_rank_has_readings(tiny):
+    with closing(Instance(Settings(model=str(tiny()), gpus=("0",)))) as instance:
+        instance.start()
+        instance.session.wait_until_ready()
+        [rank] = instance.status().ranks
+    print(rank)
+    assert rank.reading.memory_bytes > rank.planned_bytes / 3
+    assert 0 < rank.reading.watts < rank.reading.limit_watts * 1.2
+    assert 10 < rank.reading.celsius < 100
+    assert 0 <= rank.reading.load_percent <= 100
 
 
 def test_without_a_compiler_the_plain_kernels_run_and_say_so(tiny, tmp_path, monkeypatch):

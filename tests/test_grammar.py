@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
@@ -12,6 +13,7 @@ from tplocal.core.checkpoint.resolve import resolve
 from tplocal.core.errors import InputError
 from tplocal.core.text.chat_request import ChatRequest
 from tplocal.core.text.codec import Codec
+from tplocal.core.text.grammar import MAX_REFERENCE_DEPTH
 from tplocal.core.text.reply_parser import ReplyParser, joined
 from tplocal.core.text.tool_formats import MARKERS
 
@@ -34,6 +36,19 @@ def codec_for(request, tiny, tmp_path_factory):
         tokenizer.add_special_tokens([*MARKERS, "<think>", "</think>"])
         tokenizer.save(str(folder / "tokenizer.json"))
     return lambda marks, end="": Codec(resolve(str(folder)), f"{{# {marks} #}}{{{{ messages[0].content }}}}{end}")
+
+
+def chain(links, depth):
+    def link(place):
+        schema = {"$ref": f"#/$defs/{place + 1}"}
+        for _ in range(depth):
+            schema = {"type": "array", "items": schema, "maxItems": 1}
+        return schema
+
+    return {
+        "$ref": "#/$defs/0",
+        "$defs": {str(place): link(place) for place in range(links)} | {str(links): {"const": 1}},
+    }
 
 
 def random_answer(codec, request, seed, opening=""):
@@ -62,6 +77,19 @@ def test_a_forced_call_is_valid_in_every_format(codec_for, marks):
             jsonschema.validate(json.loads(arguments), SCHEMA)
 
 
+@pytest.mark.parametrize("depth", [1, 8, 55])
+def test_the_deepest_schema_that_is_allowed_fits_a_threads_stack(codec_for, depth):
+    request = ChatRequest(HELLO, schema=chain((MAX_REFERENCE_DEPTH - 1) // (depth + 3), depth))
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(random_answer, codec_for(""), request, 0).result()[0].text.startswith("[")
+
+
+def test_a_pattern_that_cannot_be_enforced_does_not_stop_a_forced_call(codec_for):
+    schema = SCHEMA | {"properties": {"n": {"type": "string", "pattern": "^(?!x)", "maxLength": 2}}}
+    request = ChatRequest(HELLO, [{"name": "f", "parameters": schema}], ["f"], parallel=False)
+    assert json.loads(random_answer(codec_for(""), request, 0)[1].text).keys() == {"n"}
+
+
 @pytest.mark.parametrize(("end", "opening"), [("<think>\n", "a {\n</think>\n\n"), ("", "<think>a {</think>")])
 def test_reasoning_stays_free_before_a_schema(codec_for, end, opening):
     thought, answer = random_answer(codec_for("</think>", end), ChatRequest(HELLO, schema=SCHEMA), 0, opening)
@@ -75,6 +103,8 @@ def test_reasoning_stays_free_before_a_schema(codec_for, end, opening):
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"$ref": "#"}, "no value satisfies it"),
         ({"$ref": "elsewhere.json"}, "elsewhere.json"),
+        ({"type": "string", "pattern": "^(?!x)"}, "look-around"),
+        (chain(1000, 1), "too many references"),
     ],
 )
 def test_what_cannot_be_enforced_is_named(codec_for, schema, words):

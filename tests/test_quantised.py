@@ -23,7 +23,7 @@ from tplocal.core.checkpoint.files import read_json
 from tplocal.core.errors import InputError
 from tplocal.core.kernels.codes import decode_heads, decode_rows, encode_heads
 
-TOKENS = random_prompt(320, 0)
+TOKENS = random_prompt(320, 1)  # for which no two experts tie, as rounding would then decide
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

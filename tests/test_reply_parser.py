@@ -11,7 +11,11 @@ from tplocal.core.text.reply_parser import ReplyParser, joined
 from tplocal.core.text.tool_formats import MARKERS, detect_format, for_template
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "note": {"type": ["string", "null"]}}
-TOOLS = [{"name": "weather", "parameters": {"properties": PROPERTIES}}, {"name": "clock"}]
+PROPERTIES["zone"] = {"$ref": "#/$defs/zone"}
+TOOLS = [
+    {"name": "weather", "parameters": {"properties": PROPERTIES, "$defs": {"zone": {"enum": ["1", "2"]}}}},
+    {"name": "clock"},
+]
 ARGUMENTS = '{"city": "東京 \\"}\\\\ </tool_call> 🌦", "days": [1, {"a": 2}]}'
 WEATHER, CLOCK = [("call", "weather"), ("arguments", ARGUMENTS)], [("call", "clock"), ("arguments", "{}")]
 XML = '<tool_call>\n<function=weather>\n<parameter=city>\n007\n"x"\n</parameter>\n<parameter=days>\n3\n</parameter>\n'
@@ -40,6 +44,16 @@ CASES = [
             ("arguments", '{"city": "007\\n\\"x\\"", "days": 3, "note": "12", "more": true}'),
             *CLOCK,
         ],
+    ),
+    (
+        "hermes",
+        '<tool_call>{"name": "weather", "arguments": {"a": "x\ny"</tool_call><tool_call>{"name": "clock"}</tool_call>',
+        [("call", "weather"), ("arguments", '{"a": "x\\ny"'), *CLOCK],
+    ),
+    (
+        "qwen-xml",
+        "<tool_call><function=weather><parameter=zone>\n1\n<parameter=days>\n2\n</function></tool_call>",
+        [("call", "weather"), ("arguments", '{"zone": "1", "days": 2}')],
     ),
     ("qwen-xml", XML[:50], [("call", "weather"), ("arguments", '{"city": "00')]),
     (
@@ -117,7 +131,7 @@ def test_damaged_replies_too_are_read_alike_wherever_they_are_cut(form, data):
     assert parsed(form, text, range(len(text))) == whole
 
 
-@given(st.text().filter(lambda text: "</parameter>" not in text))
+@given(st.text().filter(lambda text: "<" not in text))
 def test_an_xml_string_arrives_unchanged(value):
     text = f"<tool_call><function=weather><parameter=city>\n{value}\n</parameter></function></tool_call>"
     assert json.loads(parsed("qwen-xml", text, range(len(text)))[1].text) == {"city": value}

@@ -105,7 +105,7 @@ def test_a_long_prompt_does_not_hold_up_decoding():
     scheduler.record(scheduler.schedule(), [Choice(7)])
     scheduler.add(submit(1, [2] * 40, 5))
     steps = [scheduler.schedule().step for _ in range(3)]
-    assert [[len(piece.tokens) for piece in step.pieces] for step in steps] == [[1, 15], [1, 15], [1, 10]]
+    assert [[len(piece.tokens) for piece in step.pieces] for step in steps] == [[1, 4]] * 3
 
 
 def test_a_repeated_prompt_runs_only_its_last_page():

@@ -81,6 +81,8 @@ def test_ignore_eos_runs_past_the_end(client):
         ({}, ["prompt"]),
         ({"prompt": "x", "logit_bias": {"49152": 1}}, ["logit_bias", "49152"]),
         ({"prompt": "x", "logit_bias": {"x": 1}}, ["logit_bias"]),
+        ({"prompt": "x", "min_tokens": 5}, ["min_tokens"]),
+        ({"prompt": "x", "extra": [[]] * 200_000}, ["brackets"]),
         ({"prompt": "x", "n": 500}, ["128", "500"]),
         ({"prompt": ["fine", ""]}, ["empty"]),
         ({"prompt": "x" * 600_000}, ["600000", "2048"]),

@@ -12,10 +12,14 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 MAX_NESTING = 64
+MAX_BRACKETS = 200_000
 MAX_ANSWERS = 128  # prompts times n
 
 
-def decode_json(data: bytes | bytearray | str) -> Any:
+def decode_json(data: bytes | bytearray) -> Any:
+    # Decoding holds the interpreter, and millions of empty lists would hold it for seconds.
+    if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
+        raise InputError(f"The request has more than {MAX_BRACKETS:,} opening brackets.")
     try:
         value = msgspec.json.decode(data)
     except RecursionError:
@@ -58,7 +62,11 @@ class Body(Struct, kw_only=True):
 class Generating(Body, kw_only=True):
     """What every dialect takes, as its own or as an extension."""
 
-    refused = dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "grammar", "structured_outputs"), ())
+    refused = dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "grammar", "structured_outputs"), ()) | {
+        **dict.fromkeys(("json_schema", "prompt_logprobs", "truncate_prompt_tokens", "allowed_token_ids"), ()),
+        **dict.fromkeys(("stop_token_ids", "bad_words"), ([],)),
+        **dict.fromkeys(("min_tokens", "use_beam_search"), (0,)),
+    }
 
     stream: bool | None = None
     temperature: float | None = None

@@ -47,7 +47,7 @@ def tool_call(call_id: str, name: str, arguments: Any) -> Json:
     if isinstance(arguments, str):
         # A model's own broken JSON comes back in the history, and must not end the conversation.
         with suppress(InputError):
-            arguments = decode_json(arguments or "{}")
+            arguments = decode_json(arguments.encode() or b"{}")
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 

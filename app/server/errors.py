@@ -45,7 +45,9 @@ def openai_error(error: HttpError) -> dict[str, Any]:
 
 def anthropic_error(error: HttpError) -> dict[str, Any]:
     kind = _ANTHROPIC_KINDS.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
+    # Anthropic's clients know by these words that they should shorten the conversation.
+    opening = "prompt is too long. " if error.code == "context_length_exceeded" else ""
+    return {"type": "error", "error": {"type": kind, "message": opening + error.message}}
 
 
 def error_response(path: str, error: HttpError) -> JSONResponse:

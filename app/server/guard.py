@@ -35,7 +35,8 @@ class Guard:
             message = "This web page may not call the API. To allow it, launch with --cors-origins."
             return HttpError(403, message, "forbidden_origin")
         if self._own_host and not self._is_own(headers.get("host", "localhost")):
-            return HttpError(403, "Without a key, this API answers only to localhost.", "forbidden_host")
+            message = "Without a key, this API answers only to localhost. For another name, launch with --api-key."
+            return HttpError(403, message, "forbidden_host")
         return None
 
     def _is_own(self, host: str) -> bool:

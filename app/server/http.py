@@ -24,6 +24,7 @@ B = TypeVar("B", bound=Body)
 
 MAX_BODY_BYTES = 16 * MIB
 BODY_SECONDS = 60.0
+KEEP_ALIVE_SECONDS = 10.0
 # A long prompt takes seconds to encode, and must not keep a short one waiting for a thread.
 _THREADS = 64
 
@@ -66,9 +67,12 @@ class Call(Generic[B]):
         self._places = 0
 
     async def __aenter__(self) -> Self:
+        # An upload that stalls holds no place, but a full queue is refused without waiting for the upload.
+        self.reserve(1)
+        self.reserve(0)
+        data = await _read(self._request)
         self.reserve(1)
         try:
-            data = await _read(self._request)
             self.body = await self.off_loop(lambda: self._schema.read(data))
         except BaseException:
             self._gateway.arriving -= self._places
@@ -140,5 +144,19 @@ def event(data: object, name: str = "") -> bytes:
     return (f"event: {name}\n".encode() if name else b"") + b"data: " + msgspec.json.encode(data) + b"\n\n"
 
 
+async def _kept_alive(events: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """A long prompt or queue would otherwise look like a dead connection. Clients skip a comment."""
+    while True:
+        following = asyncio.ensure_future(anext(events, b""))
+        try:
+            while not (await asyncio.wait([following], timeout=KEEP_ALIVE_SECONDS))[0]:
+                yield b": waiting\n\n"
+        finally:
+            following.cancel()
+        if not following.result():
+            return
+        yield following.result()
+
+
 def event_stream(events: AsyncIterator[bytes]) -> Response:
-    return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+    return StreamingResponse(_kept_alive(events), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})

@@ -23,7 +23,8 @@ class Reply:
     def finish(self) -> Literal["stop", "length", "tool_calls"]:
         if self.generation.finish_reason == "length" and (self._parallel or self._parser.calls < 2):
             return "length"
-        return "tool_calls" if self._parser.calls else "stop"
+        whole = self._parser.whole or (self._parser.calls > 1 and not self._parallel)
+        return "tool_calls" if self._parser.calls and whole else "stop"
 
     async def __aiter__(self) -> AsyncIterator[Part]:
         calls = 0

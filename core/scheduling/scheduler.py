@@ -13,6 +13,9 @@ from tplocal.core.scheduling.pages import PAGE_TOKENS, PagePool
 from tplocal.core.scheduling.sequence import Sequence
 from tplocal.core.units import ceil_div
 
+# While answers are under way, a step reads only this fraction of a chunk of prompts, so that they keep flowing.
+_SHARE_BESIDE_DECODING = 4
+
 
 @dataclass(frozen=True)
 class Scheduled:
@@ -79,6 +82,8 @@ class Scheduler:
                 continue
             if not self._grow(sequence):
                 break
+            if chosen and len(chosen[0][0].tokens) == 1 and sequence.length - sequence.scheduled > 1:
+                budget = min(budget, max(1, self._chunk_tokens // _SHARE_BESIDE_DECODING))
             piece = self._next_piece(sequence, budget)
             budget -= len(piece.tokens)
             chosen.append((piece, sequence))

@@ -13,7 +13,7 @@ from tplocal.core.paths import expanded, is_file
 from tplocal.core.sampling import model_defaults
 from tplocal.core.text import baichuan, reasoning
 from tplocal.core.text.chat_request import ChatRequest
-from tplocal.core.text.grammar import Reasoning, grammar_for
+from tplocal.core.text.grammar import Reasoning, grammar_for, loosened
 from tplocal.core.text.template import ChatTemplate, ConversationRefusedError
 from tplocal.core.text.tokenizer_file import Tokenizer, load_tokenizer, special_tokens
 from tplocal.core.text.tool_formats import Message, detect_format, for_template
@@ -80,7 +80,13 @@ class Codec:
         messages, tools = for_template(self.tool_format, request.messages, request.tools)
         pieces: list[str | int]
         if self._template:
-            text = self._template.render(messages, {**request.template_variables, "tools": tools})
+            variables = {**request.template_variables, "tools": tools}
+            try:
+                text = self._template.render(messages, variables)
+            except ConversationRefusedError:
+                # Agents send instructions in mid-conversation, and some templates take a system message only first.
+                later = [{**each, "role": "user"} if each["role"] == "system" else each for each in messages[1:]]
+                text = self._template.render([messages[0], *later], variables)
             if request.prefill and reasoning.opens_reasoning(text):  # it begins the answer, not the reasoning
                 text += f"\n{reasoning.CLOSE}\n\n"
             pieces = [text + request.prefill]
@@ -112,7 +118,10 @@ class Codec:
         thinking: Reasoning = "optional" if self._reasons and not end.rstrip().endswith(reasoning.CLOSE) else "none"
         if reasoning.opens_reasoning(end):
             thinking = "open"
-        return vocabulary.guide(grammar_for(request, self.tool_format, thinking, vocabulary.special_id))
+        guide = vocabulary.guide(grammar_for(request, self.tool_format, thinking, vocabulary.special_id))
+        if guide.broken and request.tools:
+            return vocabulary.guide(grammar_for(loosened(request), self.tool_format, thinking, vocabulary.special_id))
+        return guide
 
 
 def given_template(option: str) -> str:

@@ -1,15 +1,19 @@
 """What an answer may be, in llguidance's form of Lark: JSON of a schema, or tool calls, after any reasoning."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
+from tplocal.core.errors import InputError
 from tplocal.core.text import reasoning, tool_formats
 from tplocal.core.text.chat_request import ChatRequest
 from tplocal.core.text.tool_formats import ToolFormat
 
 Reasoning = Literal["open", "optional", "none"]
 
+# llguidance recurses along references, and a stack overflow would end the whole process.
+MAX_REFERENCE_DEPTH = 600
 # With free white space, a model that is unsure writes it until the limit.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Tool schemas come from many hands. What cannot be enforced in them is let through, unless the tool is `strict`.
@@ -49,7 +53,29 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+def _references(value: object, depth: int = 1) -> Iterator[tuple[str, int]]:
+    if isinstance(value, Mapping) and "$ref" in value:
+        yield str(value["$ref"]), depth
+    for child in value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ():
+        yield from _references(child, depth + 1)
+
+
+def _without_patterns(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        kept = (item for item in value.items() if item[0] != "pattern" or not isinstance(item[1], str))
+        return {key: _without_patterns(child) for key, child in kept}
+    return list(map(_without_patterns, value)) if isinstance(value, list) else value
+
+
+def loosened(request: ChatRequest) -> ChatRequest:
+    """For when the tools' schemas cannot be compiled, which is usually for a look-ahead in a pattern."""
+    return replace(request, tools=[tool if tool.get("strict") else _without_patterns(tool) for tool in request.tools])
+
+
 def _json_rule(schema: Mapping[str, Any], options: Mapping[str, object]) -> str:
+    # A path through the schema follows each reference at most once, so this bounds its depth.
+    if sum(dict(sorted(_references(schema))).values()) > MAX_REFERENCE_DEPTH:
+        raise InputError("The schema has too many references.", "Use fewer $defs.", code="unsupported_schema")
     return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
 

@@ -17,6 +17,10 @@ class Guide:
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
         self._matcher = matcher
 
+    @property
+    def broken(self) -> bool:
+        return self._matcher.is_error()
+
     def copy(self) -> "Guide":
         return Guide(self._matcher.deep_copy())
 
@@ -32,6 +36,8 @@ class Guide:
 
 def _reason(error: str) -> str:
     first = re.sub(r"^(at \S+ |failed to compile JSON schema: )+", "", error.partition("\n")[0])
+    if first.endswith(":"):  # a regular expression's fault comes after a drawing of its place
+        first += " " + " ".join(re.findall(r"(?m)^error: (.*)", error))
     return "no value satisfies it" if first == "NoExtensionBias" else first.partition(". Enable")[0][:300]
 
 

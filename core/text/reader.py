@@ -4,6 +4,7 @@ Each method is a generator that yields whenever it needs more text, so a parser 
 where the text was cut.
 """
 
+import json
 import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
@@ -65,22 +66,31 @@ class Reader:
             yield
 
     def json_value(self, sink: Sink) -> Reading[bool]:
-        """Pass on one value, by its quotes and brackets alone. False if the text ends inside it."""
+        """Pass on one value, by its quotes and brackets alone. False if the text ends, or a tag comes, inside it."""
         yield from self.skip_space()
         depth, quoted, escaped, scalar = 0, False, False, not self.unread.startswith(("{", "[", '"'))
         while True:
             if scalar and (end := _SCALAR_END.search(self.unread)):
                 self._consume(end.start(), sink)
                 return True
+            mended: list[str] = []
             for place, character in enumerate("" if scalar else self.unread):
+                if character == "<" and not quoted:
+                    self._consume(place)
+                    sink("".join(mended))
+                    return False
+                # Models write real line breaks into strings, which JSON forbids.
+                mended.append(json.dumps(character)[1 + escaped : -1] if quoted and character < " " else character)
                 if quoted:
                     quoted, escaped = escaped or character != '"', not escaped and character == "\\"
                 else:
                     quoted, depth = character == '"', depth + (character in "{[") - (character in "}]")
                 if not (depth or quoted):
-                    self._consume(place + 1, sink)
+                    self._consume(place + 1)
+                    sink("".join(mended))
                     return True
-            self._consume(len(self.unread), sink)
+            text = self._consume(len(self.unread))
+            sink(text if scalar else "".join(mended))
             if self.ended:
                 return False
             yield

@@ -33,6 +33,7 @@ def joined(parts: Sequence[Part]) -> list[Part]:
 class ReplyParser:
     def __init__(self, prompt_end: str, form: ToolFormat, tools: Sequence[Mapping[str, Any]]) -> None:
         self.calls = 0
+        self.whole = True  # whether the latest call's arguments came to their end
         self._splitter = ReasoningSplitter(prompt_end)
         self._schemas = {tool["name"]: tool.get("parameters") for tool in tools}
         self._form = form
@@ -91,7 +92,7 @@ class ReplyParser:
             if (yield from reader.until(name.append, ">", "\n")) == ">" and "".join(name).strip():
                 yield from reader.take(">")
                 self._begin(called := "".join(name).strip())
-                yield from read_parameters(reader, self._schemas.get(called), self._argue)
+                self.whole = yield from read_parameters(reader, self._schemas.get(called), self._argue)
                 yield from reader.take("</function>")
         else:
             yield from self._json_call()
@@ -112,7 +113,7 @@ class ReplyParser:
         yield from reader.skip_space()
         if name and (yield from reader.sees("{")):
             self._begin("".join(name).strip())
-            yield from reader.json_value(self._argue)
+            self.whole = yield from reader.json_value(self._argue)
 
     def _attempt_within(self, read: Callable[[], Reading[None]]) -> Reading[bool]:
         calls = self.calls
@@ -128,7 +129,7 @@ class ReplyParser:
             if key in ("arguments", "parameters") and name and not begun and (yield from reader.sees("{")):
                 self._begin(name)
                 begun = True
-                yield from reader.json_value(self._argue)
+                self.whole = yield from reader.json_value(self._argue)
             elif key in ("arguments", "parameters"):
                 arguments = yield from self._value()
             elif isinstance(value := (yield from self._value()), str) and key == "name":
@@ -139,6 +140,7 @@ class ReplyParser:
             more = yield from reader.take(",")
         if (yield from reader.take("}")) and name and not begun:
             self._begin(name)
+            self.whole = True
             self._argue(arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False))
 
     def _value(self) -> Reading[Any]:

@@ -9,8 +9,11 @@ from tplocal.app.server.bodies import Generating, Json, convert
 from tplocal.app.server.conversation import Content, Function, TextPart, choose_tools, text_of, tidied, tool_call
 from tplocal.app.server.errors import unsupported
 from tplocal.app.server.openai.chat_body import Format
+from tplocal.core.errors import InputError
 from tplocal.core.text.chat_request import ChatRequest
 
+# Claude Code opens with this line, which is not for the model and changes so often that no prefix would be reused.
+_BILLING_LINE = "x-anthropic-billing-header:"
 _OTHER_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 
@@ -83,7 +86,12 @@ class MessagesBody(Generating, kw_only=True):
         named = [choice.name] if choice.type == "tool" else []
         tools, forced = choose_tools([tool.for_template() for tool in self.tools or ()], mode, named)
 
-        messages = [{"role": "system", "content": text_of(self.system)}] if self.system else []
+        if not self.messages:
+            raise InputError("A conversation needs at least one message.")
+        system = text_of(self.system)
+        if system.startswith(_BILLING_LINE):
+            system = system.partition("\n")[2]
+        messages = [{"role": "system", "content": system}] if system else []
         # In this dialect, messages of one role in a row are one turn.
         for role, turn in groupby(self.messages, lambda message: message.role):
             messages += _turn(role, [block for message in turn for block in message.blocks])

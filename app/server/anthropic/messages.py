@@ -36,7 +36,7 @@ async def messages(request: Request) -> Response:
     for part in joined([part async for part in reply]):
         if part.kind == "arguments":
             with suppress(InputError):  # a call that was cut off keeps an empty input
-                arguments = decode_json(part.text)
+                arguments = decode_json(part.text.encode())
                 message["content"][-1]["input"] = arguments if isinstance(arguments, dict) else {}
         else:
             message["content"].append(_block(part))

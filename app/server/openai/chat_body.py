@@ -27,7 +27,7 @@ class _Called(Struct):
 
 class _ToolCall(Struct):
     function: _Called
-    id: str = ""
+    id: str | None = None
 
 
 class Message(Struct):
@@ -40,7 +40,9 @@ class Message(Struct):
     tool_call_id: str | None = None
 
     def for_template(self) -> Json:
-        calls = [tool_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls or ()]
+        calls = [
+            tool_call(call.id or "", call.function.name, call.function.arguments) for call in self.tool_calls or ()
+        ]
         extras = {
             "name": self.name,
             "reasoning_content": self.reasoning_content or self.reasoning,

@@ -27,7 +27,9 @@ class ChoicesBody(Generating, kw_only=True):
     return_token_ids: bool | None = None
 
     def sampling(self) -> Json:
-        return super().sampling() | {"stop": self.stop, "max_tokens": self.max_tokens}
+        stop = [each for each in self.stop if each] if isinstance(self.stop, list) else self.stop
+        # Clients of llama.cpp and LM Studio write -1 for no limit.
+        return super().sampling() | {"stop": stop, "max_tokens": None if self.max_tokens == -1 else self.max_tokens}
 
 
 class Envelope:

@@ -22,6 +22,7 @@ class CompletionBody(ChoicesBody, kw_only=True):
     max_tokens: int | None = 16
     logprobs: TopCount | None = None
     echo: bool | None = None
+    add_special_tokens: bool = True
 
     def prompts(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str):
@@ -71,7 +72,9 @@ class _Completion:
 
         pieces = [token_bytes(choice.token) for choice in choices]
         # A character counts at its first byte.
-        lengths = (sum(byte & 0xC0 != 0x80 for byte in piece) for piece in pieces)
+        lengths = [sum(byte & 0xC0 != 0x80 for byte in piece) for piece in pieces]
+        if choices and choices[0].logprob is None and not self._opening.encode().startswith(pieces[0]):
+            lengths[0] = 0  # a BOS that the tokenizer added
         *offsets, self._offset = accumulate(lengths, initial=self._offset)
         return {
             "tokens": list(map(token_text, pieces)),
@@ -86,10 +89,10 @@ def _submit(call: Call[CompletionBody], prompts: list[str | list[int]]) -> list[
     if body.logprobs is not None:
         codec.vocabulary()  # built here, and not on the event loop
     for prompt in prompts:
-        tokens = codec.encode(prompt) if isinstance(prompt, str) else prompt
+        tokens = codec.encode(prompt, add_special_tokens=body.add_special_tokens) if isinstance(prompt, str) else prompt
         for index in range(body.n or 1):
             call.generations.append(call.requests.submit(tokens, nth_sampling(body.sampling(), index), continues=True))
-            text = prompt if isinstance(prompt, str) else codec.decode(tokens)
+            text = prompt if isinstance(prompt, str) else codec.decode(tokens, special=True)
             completions.append(_Completion(body, codec, tokens, text, call.generations[-1]))
     return completions
 

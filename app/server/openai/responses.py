@@ -38,6 +38,7 @@ class _Writer:
         self._output: list[Json] = []
         self._pieces: list[str] = []  # of the open item
         self._reported = 0
+        self._names = {function["name"]: known_as for function, known_as in body.functions()}
         self.response: Json = {
             "id": new_id("resp_"),
             "object": "response",
@@ -113,10 +114,11 @@ class _Writer:
         return fresh
 
     def _open(self, kind: str, name: str) -> Iterator[_Event]:
+        known_as = self._names.get(name, {"name": name})
         items: dict[str, Json] = {
             "message": {"id": new_id("msg_"), "role": "assistant", "content": []},
             "reasoning": {"id": new_id("rs_"), "summary": [], "content": []},
-            "function_call": {"id": new_id("fc_"), "call_id": new_id("call_"), "name": name, "arguments": ""},
+            "function_call": {"id": new_id("fc_"), "call_id": new_id("call_"), "arguments": "", **known_as},
         }
         item: Json = {**items[kind], "type": kind, "status": "in_progress"}
         self._output.append(item)

@@ -1,5 +1,6 @@
 """The request of the Responses API. Nothing is stored, so each request carries its whole conversation."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
@@ -9,6 +10,7 @@ from tplocal.app.server.conversation import (
     Content,
     Function,
     TextPart,
+    ToolName,
     choose_tools,
     effort_variables,
     text_of,
@@ -27,6 +29,7 @@ class _Item(Struct):
     content: Content = None
     call_id: str = ""
     name: str = ""
+    namespace: str | None = None
     arguments: str = ""
     output: Content = None
 
@@ -36,6 +39,11 @@ class _ToolChoice(Struct):
     name: str = ""
     mode: Literal["auto", "required"] = "required"
     tools: list["_ToolChoice"] = []
+
+
+class _Namespace(Struct):
+    name: ToolName
+    tools: list[Json]
 
 
 class _Text(Struct):
@@ -76,8 +84,19 @@ class ResponsesBody(Generating, kw_only=True):
         logprobs = self.top_logprobs or 0 if self.wants_logprobs else None
         return super().sampling() | {"max_tokens": self.max_output_tokens, "logprobs": logprobs}
 
+    def functions(self) -> Iterator[tuple[Json, Json]]:
+        """Each as the model sees it, and the name and the namespace by which the client knows it."""
+        for tool in self.tools or ():
+            if tool.get("type") == "namespace":
+                space = convert(tool, _Namespace, "tool")
+                for own in map(_function, space.tools):
+                    yield own | {"name": f"{space.name}.{own['name']}"}, {"name": own["name"], "namespace": space.name}
+            # Codex always offers this one. A model that is not told of it just does not search.
+            elif not str(tool.get("type")).startswith("web_search"):
+                yield (own := _function(tool)), {"name": own["name"]}
+
     def request(self) -> ChatRequest:
-        tools, choice = list(map(_function, self.tools or ())), self.tool_choice or "auto"
+        tools, choice = [function for function, _ in self.functions()], self.tool_choice or "auto"
         parallel = self.parallel_tool_calls is not False
         if isinstance(choice, str):
             tools, forced = choose_tools(tools, choice)
@@ -114,7 +133,8 @@ def _add(messages: list[Json], item: _Item) -> None:
             messages.append({"role": "assistant", "content": ""})
         turn = messages[-1]
         if item.type == "function_call":
-            turn.setdefault("tool_calls", []).append(tool_call(item.call_id, item.name, item.arguments))
+            name = f"{item.namespace}.{item.name}" if item.namespace else item.name
+            turn.setdefault("tool_calls", []).append(tool_call(item.call_id, name, item.arguments))
         elif item.type == "message":
             turn["content"] = "\n".join(filter(None, [turn["content"], text_of(item.content)]))
         elif isinstance(item.content, list):
