@@ -89,7 +89,7 @@ def test_mixture_reads_only_the_chosen_experts(dtype, rows, renormalise):
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_packed_products_of_every_height(dtype, packing, monkeypatch):
     code, group, options = PACKINGS[packing]
-    outputs, inputs = (600, 4624) if DEVICE == "cuda" else (24, 528)
+    outputs, inputs = (608, 4624) if DEVICE == "cuda" else (24, 528)
     matrix, weights = packed_case(code, outputs, inputs, group, DEVICE, **options)
     monkeypatch.setattr("tplocal.core.kernels.gpu.packed_long.DECODED_BLOCK_BYTES", 1)
     for count in (1, 3, 20, 70, 260) if DEVICE == "cuda" else (1, 3, 260):

@@ -44,7 +44,8 @@ def test_each_format_matches_at_tp_1_2_and_3(quantised, name, device, monkeypatc
     expected = logprobs(load_reference(reference))
     for tp in (1, 2, 3):
         plan = cpu_plan(folder, tp=tp)
-        assert not plan.problems
+        slow = "desc-act" in name and (tp > 1 or "experts" in name)
+        assert [problem.code for problem in plan.problems] == ["scattered-groups"] * slow
         torch.testing.assert_close(sharded_logprobs(plan, TOKENS, device), expected, atol=FLOAT32_TOLERANCE, rtol=0)
 
 
@@ -131,6 +132,8 @@ def test_an_old_gptq_folder_keeps_its_settings_in_a_file_of_their_own(quantised,
     (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 64, "desc_act": true}')
     edit_json(folder / "config.json", quantization_config=None)
     assert cpu_plan(folder).quantisation == "GPTQ int4"
+    _, weights = loaded(cpu_plan(folder), 0)
+    assert weights.input_orders.keys() == weights.matrices.keys()  # whole matrices are sorted, and so run quickly
 
     tensors = load_file(folder / "model.safetensors")
     tensors["model.layers.0.mlp.down_proj.g_idx"][5] = 99

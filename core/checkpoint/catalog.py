@@ -22,10 +22,14 @@ Source = Literal["cached", "folder", "suggested", "hub", "typed"]
 # Ungated chat models and their shapes, the most capable first.
 _SUGGESTED = {
     "Qwen/Qwen2.5-72B-Instruct": "Qwen2.5-72B",
+    "Qwen/Qwen2.5-72B-Instruct-AWQ": "Qwen2.5-72B",
     "Qwen/Qwen3-32B": "Qwen3-32B",
+    "Qwen/Qwen3-32B-AWQ": "Qwen3-32B",
     "Qwen/Qwen3-30B-A3B": "Qwen3-30B-A3B",
     "Qwen/Qwen3-14B": "Qwen3-14B",
+    "Qwen/Qwen3-14B-AWQ": "Qwen3-14B",
     "Qwen/Qwen3-8B": "Qwen3-8B",
+    "Qwen/Qwen3-8B-AWQ": "Qwen3-8B",
     "Qwen/Qwen3-4B": "Qwen3-4B",
     "Qwen/Qwen3-1.7B": "Qwen3-1.7B",
     "HuggingFaceTB/SmolLM2-360M-Instruct": "SmolLM2-360M",
@@ -55,7 +59,12 @@ class Entry:
 
 
 def suggested() -> list[Entry]:
-    return [Entry(name, "suggested", partial(shape_config, shape)) for name, shape in _SUGGESTED.items()]
+    def config(name: str) -> dict[str, Any]:
+        return shape_config(_SUGGESTED[name]) | {
+            "quantization_config": {"quant_method": "awq"} if "AWQ" in name else None
+        }
+
+    return [Entry(name, "suggested", partial(config, name)) for name in _SUGGESTED]
 
 
 def on_this_machine() -> list[Entry]:

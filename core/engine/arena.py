@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -25,6 +25,8 @@ class Weights:
 
     tensors: dict[str, Tensor]
     matrices: dict[str, PackedMatrix]
+    # For a matrix whose inputs were sorted by group as it was loaded: the input that each column takes.
+    input_orders: dict[str, Tensor] = field(default_factory=dict)
 
 
 def allocate(kinds: Sequence[_Kind], device: torch.device) -> list[Tensor]:

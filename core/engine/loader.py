@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from tplocal.core.engine.arena import Weights
 from tplocal.core.engine.packed_formats import PackedModule
-from tplocal.core.engine.repacking import repack
+from tplocal.core.engine.repacking import repack, sorted_by_group
 from tplocal.core.engine.tensor_reader import TensorReader
 from tplocal.core.families.packed_weight import PackedWeight
 from tplocal.core.families.shard import Slice, Span
@@ -28,9 +28,16 @@ def load_weights(assignment: Assignment, weights: Weights, report: Callable[[int
     """`report` gets the bytes filled so far and the total."""
     if assignment.tensors is None:
         _randomise(weights, assignment.rank)
-        return
+    else:
+        _read(assignment, TensorReader(assignment.tensors, assignment.pinned_memory), weights, report)
+    for prefix, weight in shard_weights(assignment.model, assignment.shard):
+        role = prefix + weight.role
+        # Each expert has an order of its own.
+        if weight.experts == 1 and role in weights.matrices and (result := sorted_by_group(weights.matrices[role])):
+            weights.matrices[role], weights.input_orders[role] = result
 
-    reader = TensorReader(assignment.tensors, assignment.pinned_memory)
+
+def _read(assignment: Assignment, reader: TensorReader, weights: Weights, report: Callable[[int, int], None]) -> None:
     copies: list[_Job] = []
     repackings: list[_Job] = []
     to_normalise = []
@@ -93,5 +100,6 @@ def _randomise(weights: Weights, seed: int) -> None:
         if matrix.zeros is not None:
             matrix.zeros.fill_(0x87 if matrix.code == "int4" else 0x80)
         if matrix.groups is not None and matrix.tables is not None:
-            matrix.groups.random_(len(matrix.scales))
+            places = torch.randperm(len(matrix.scales) * matrix.group)[: matrix.inputs]
+            matrix.groups.copy_(places // matrix.group)
             matrix.tables.zero_()

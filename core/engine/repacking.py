@@ -1,13 +1,15 @@
 """Fill one slice of a packed matrix from its module in the checkpoint, a bounded rectangle at a time."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from tplocal.core.engine.packed_formats import PackedModule
 from tplocal.core.families.packed_weight import CHUNK
 from tplocal.core.families.shard import Slice, Span
-from tplocal.core.kernels.codes import pack_codes, pack_zeros
+from tplocal.core.kernels.codes import pack_codes, pack_zeros, unpack_codes
 from tplocal.core.kernels.interface import PackedMatrix
 from tplocal.core.plan.capacity import DECODED_WEIGHTS
 from tplocal.core.units import ceil_div, round_up
@@ -52,4 +54,20 @@ def repack(module: PackedModule, part: Slice, matrix: PackedMatrix, first_row: i
     if matrix.zeros is not None:
         matrix.zeros[:, own_rows] = pack_zeros(zeros, matrix.bits)
     if matrix.groups is not None and matrix.tables is not None:
-        matrix.groups[table], matrix.tables[own_rows] = module.input_groups(inputs), table
+        matrix.groups[table] = module.input_groups(inputs)
+        matrix.tables[own_rows.start // matrix.table_rows : own_rows.stop // matrix.table_rows] = table
+
+
+def sorted_by_group(matrix: PackedMatrix) -> tuple[PackedMatrix, Tensor] | None:
+    """Sorts scattered groups in place, for the quick kernels, and gives the order in which to take the inputs.
+
+    That needs one order for all rows and whole groups, which a rank's part of the inputs does not have.
+    """
+    if matrix.groups is None or matrix.group & (matrix.group - 1) or not (matrix.groups == matrix.groups[0]).all():
+        return None
+    groups, order = matrix.groups[0].sort(stable=True)
+    if not torch.equal(groups.long(), torch.arange(matrix.inputs, device=groups.device) // matrix.group):
+        return None
+    for words in matrix.codes.split(max(1, DECODED_WEIGHTS // matrix.inputs)):
+        words.copy_(pack_codes(unpack_codes(words, matrix.bits).index_select(1, order), matrix.bits))
+    return replace(matrix, groups=None, tables=None), matrix.groups[0].copy_(order)

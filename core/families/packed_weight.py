@@ -50,8 +50,8 @@ class PackedWeight(Stack, frozen=True):
         if packed.zeros:
             tensors["zeros"] = ((ceil_div(groups * packed.bits, 8), rows), "uint8")
         if packed.scattered:
-            tensors["groups"] = ((self.experts * len(self.parts), inputs), "int16")
-            tensors["tables"] = ((rows,), "int32")
+            tensors["groups"] = ((self.experts * len(self.parts), inputs), "int32")
+            tensors["tables"] = ((rows // math.gcd(CHUNK, *(part.local_shape[0] for part in self.parts)),), "int32")
         return {f"{self.role}.{name}": tensor for name, tensor in tensors.items()}
 
     def size_bytes(self, dtype_bytes: int) -> int:

@@ -19,7 +19,7 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
     return halves.transpose(2, 3).contiguous().flatten(1).view(torch.int16)
 
 
-def _unpack_codes(words: Tensor, bits: int) -> Tensor:
+def unpack_codes(words: Tensor, bits: int) -> Tensor:
     halves = words.view(torch.uint8).unflatten(1, (-1, CHUNK * bits // 16, 2)).transpose(2, 3)
     return (halves if bits == 8 else torch.stack((halves & 15, halves >> 4), dim=3)).flatten(1)
 
@@ -34,13 +34,13 @@ def pack_zeros(zeros: Tensor, bits: int) -> Tensor:
 
 def decode_rows(matrix: PackedMatrix, start: int, stop: int) -> Tensor:
     """float32 [rows, inputs]."""
-    codes = _unpack_codes(matrix.codes[start:stop], matrix.bits)[:, : matrix.inputs]
+    codes = unpack_codes(matrix.codes[start:stop], matrix.bits)[:, : matrix.inputs]
     rows = torch.arange(start, start + len(codes), device=codes.device)
 
     def for_each_input(table: Tensor) -> Tensor:
         """From [groups, rows]."""
         if matrix.groups is not None and matrix.tables is not None:
-            return table.T.gather(1, matrix.groups[matrix.tables[rows]].long())
+            return table.T.gather(1, matrix.groups[matrix.tables[rows // matrix.table_rows]].long())
         size = min(matrix.group, matrix.inputs)
         return table.T[:, :, None].expand(-1, -1, size).flatten(1)[:, : matrix.inputs]
 

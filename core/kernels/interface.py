@@ -69,13 +69,17 @@ class PackedMatrix:
     codes: Tensor  # int16 [rows, words]
     scales: Tensor  # [groups, rows / row_block]
     zeros: Tensor | None = None  # uint8 [groups, rows]; for 4 bits, two groups to a byte. Otherwise mid-range
-    # For scattered groups: an input's group is groups[tables[row], input].
+    # For scattered groups: an input's group is groups[tables[row // table_rows], input].
     groups: Tensor | None = None
     tables: Tensor | None = None
 
     @property
     def bits(self) -> int:
         return 4 if self.code == "int4" else 8
+
+    @property
+    def table_rows(self) -> int:
+        return 1 if self.tables is None else len(self.codes) // len(self.tables)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,12 @@ from tplocal.core.layers.parts import Parts
 Product = Callable[[Tensor], Tensor]
 
 
+def _packed(parts: Parts, role: str, bias: Tensor | None) -> Product:
+    product = partial(parts.kernels.packed_linear, matrix=parts.matrix(role), bias=bias)
+    order = parts.weights.input_orders.get(parts.prefix + role)
+    return product if order is None else lambda x: product(x.index_select(1, order))
+
+
 def build_linear(parts: Parts, role: str, linear: Linear) -> Product:
     """A layer cut along its inputs gives a partial sum, which the caller must all-reduce."""
     partial_sum = any(part.cut and part.cut.axis == 1 for part in linear.projections)
@@ -20,7 +26,7 @@ def build_linear(parts: Parts, role: str, linear: Linear) -> Product:
     for own_role, run in linear.runs(role).items():
         bias = parts.weight(f"{own_role}.bias") if adds_bias else None
         if run[0].packed:
-            products.append(partial(parts.kernels.packed_linear, matrix=parts.matrix(own_role), bias=bias))
+            products.append(_packed(parts, own_role, bias))
         else:
             products.append(partial(parts.kernels.linear, weight=parts.weight(f"{own_role}.weight"), bias=bias))
     return products[0] if len(products) == 1 else lambda x: torch.cat([product(x) for product in products], dim=1)

@@ -190,6 +190,13 @@ def _model_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:
             "turns, nothing is batched and no prefix is reused. The estimate is rougher, too."
         )
         yield Problem("compatibility-runner", "warning", message)
+    elif any(
+        mlp.packed and mlp.packed.scattered and (plan.layout.tp > 1 or width == "expert_channels")
+        for layer in set(model.layers)
+        for width, mlp in layer.mlps.items()
+    ):
+        message = "With desc_act, experts and layers that are split decode several times slower than predicted."
+        yield Problem("scattered-groups", "warning", message, "A release without desc_act, or in AWQ, is quicker.")
 
 
 def _device_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:

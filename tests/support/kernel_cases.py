@@ -35,7 +35,7 @@ def packed_case(code, rows, inputs, group, device, *, row_block=1, zeros=False, 
         numbers = codes.float() - offsets.T.gather(1, own)
     tensors = {"codes": pack_codes(codes, bits), "scales": scales if code == "fp8" else scales.bfloat16()}
     tensors |= {"zeros": pack_zeros(offsets, bits)} if zeros else {}
-    tensors |= {"groups": members.short(), "tables": tables} if scattered else {}
+    tensors |= {"groups": members.int(), "tables": tables[::4].contiguous()} if scattered else {}
     matrix = PackedMatrix(code, inputs, group, row_block, **{name: each.to(device) for name, each in tensors.items()})
     return matrix, (numbers * scales.repeat_interleave(row_block, 1).T.gather(1, own)).to(device)
 

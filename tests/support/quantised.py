@@ -69,7 +69,10 @@ def _auto_round(base, folder, layout, **options):
     def rounder():
         model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(base / "tokenizer.json"))
-        return AutoRound(model, tokenizer, iters=0, disable_opt_rtn=True, device_map="cpu", **deepcopy(options))
+        # With `amp`, a CPU that has bfloat16 would round the dequantised weights to it.
+        return AutoRound(
+            model, tokenizer, iters=0, disable_opt_rtn=True, amp=False, device_map="cpu", **deepcopy(options)
+        )
 
     # Without iterations it only rounds, so the same happens twice: once in place, and once into the format.
     weights = rounder().quantize()[0].cpu().state_dict()

@@ -30,7 +30,12 @@ def matrix_arguments(matrix: PackedMatrix) -> dict[str, Any]:
 def tile_arguments(matrix: PackedMatrix, x: Tensor) -> dict[str, Any]:
     # Triton's interpreter has no assembly.
     paired = x.element_size() == 2 and matrix.code != "int8" and not triton.knobs.runtime.interpret
-    return matrix_arguments(matrix) | {"groups": matrix.groups, "tables": matrix.tables, "PAIRED": paired}
+    return matrix_arguments(matrix) | {
+        "groups": matrix.groups,
+        "tables": matrix.tables,
+        "TABLE_ROWS": matrix.table_rows,
+        "PAIRED": paired,
+    }
 
 
 @triton.jit
@@ -67,11 +72,13 @@ def groups_at(
     inputs: int,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
+    TABLE_ROWS: tl.constexpr,
 ) -> tl.tensor:
     """The groups of a run of inputs: a scalar if they share one. Those of the padding are any valid group."""
     places = tl.minimum(first + tl.arange(0, WIDTH)[None, :], inputs - 1)
     if groups is not None:
-        found = tl.load(groups + tl.load(tables + rows, inside, 0) * inputs + places).to(tl.int32)
+        # Known to be the same for neighbouring rows, whose scales are then loaded together.
+        found = tl.load(groups + tl.load(tables + rows // TABLE_ROWS, inside, 0) * inputs + places)
     elif WIDTH > GROUP:
         found = places // GROUP
     else:

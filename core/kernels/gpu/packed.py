@@ -41,6 +41,7 @@ def _packed_product(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
+    TABLE_ROWS: tl.constexpr,
     PAIRED: tl.constexpr,
     EXPERTS: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
@@ -70,7 +71,7 @@ def _packed_product(
         for field in tl.static_range(fields):
             at = chunk * 128 + field * width
             if groups is not None or field * width % GROUP == 0:
-                group = groups_at(groups, tables, rows, inside, at, inputs, width, GROUP)
+                group = groups_at(groups, tables, rows, inside, at, inputs, width, GROUP, TABLE_ROWS)
                 scale, zero = group_numbers(scales, zeros, all_rows, rows, group, inside, BITS, ROW_BLOCK)
             values = tl.load(token_starts + at, present & (at + run[:, None] < inputs), 0.0)
             tile = decoded(words, scale, zero, field, CODE, BITS, x.dtype.element_ty, PAIRED)

@@ -33,6 +33,7 @@ def _decode_block(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
+    TABLE_ROWS: tl.constexpr,
     PAIRED: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -46,7 +47,7 @@ def _decode_block(
     for field in tl.static_range(fields):
         at = chunk * 128 + field * width
         if groups is not None or field * width % GROUP == 0:
-            group = groups_at(groups, tables, rows, inside, at, inputs, width, GROUP)
+            group = groups_at(groups, tables, rows, inside, at, inputs, width, GROUP, TABLE_ROWS)
             scale, zero = group_numbers(scales, zeros, all_rows, rows, group, inside, BITS, ROW_BLOCK)
         tile = decoded(words, scale, zero, field, CODE, BITS, out.dtype.element_ty, PAIRED)
         tl.store(out + own_rows * inputs + at + run, tile, inside & (at + run < inputs))
