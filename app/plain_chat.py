@@ -15,7 +15,7 @@ from tplocal.core.generation import Generation
 from tplocal.core.plan.plan import Plan
 from tplocal.core.session import Session
 from tplocal.core.text.printable import printable
-from tplocal.core.text.reasoning import ReasoningSplitter
+from tplocal.core.text.reply_parser import ReplyParser
 
 _PIPE_SECONDS = 5.0
 
@@ -50,7 +50,7 @@ class PlainChat:
     def answer(self, question: str) -> Generation:
         turn = {"role": "user", "content": question}
         generation = self._session.requests.converse([*self._history, turn], self._sampling)
-        splitter = ReasoningSplitter(generation.prompt_end)
+        parser = ReplyParser(generation.prompt_end, self._session.requests.codec.tool_format)
         pieces: list[str] = []
 
         def show(reasoning: str, text: str) -> None:
@@ -63,11 +63,11 @@ class PlainChat:
 
         try:
             for text in generation:
-                show(*splitter.push(text))
+                show(*parser.split(text))
         except KeyboardInterrupt:
             generation.cancel()
         finally:
-            show(*splitter.push("", last=True))
+            show(*parser.split("", last=True))
             if generation.text or generation.finish_reason:
                 print(flush=True)
         if pieces:

@@ -105,7 +105,13 @@ class Dispatcher:
             raise InputError(message, code="unsupported_parameter")
 
     def submit(
-        self, prompt: list[int], options: Mapping[str, Any], *, continues: bool, guide: "Guide | None" = None
+        self,
+        prompt: list[int],
+        options: Mapping[str, Any],
+        *,
+        continues: bool,
+        guide: "Guide | None" = None,
+        lasting_tokens: int = 0,
     ) -> Generation:
         """With `continues`, the answer's text follows on the prompt's, and is not a message of its own."""
         sampling = parse_sampling(options, self.codec.sampling_defaults)
@@ -120,6 +126,7 @@ class Dispatcher:
             # Once a grammar is complete it allows nothing but a stop token.
             stop_tokens=frozenset() if sampling.ignore_eos and not guide else self.codec.stop_tokens,
             allowed=self._allowed(guide) if guide else None,
+            lasting_tokens=lasting_tokens,
         )
         stream = TextStream(self.codec.decode, prompt[-_PRECEDING_TOKENS:] if continues else ())
         stops = StopScanner(() if guide else sampling.stop)  # one would cut off what the grammar promises

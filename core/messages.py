@@ -70,6 +70,7 @@ class Submit(Struct, tag=True):
     max_tokens: int
     stop_tokens: frozenset[int]
     allowed: bytes | None = None  # for the first token. A request that has this waits for an `Allow` after each
+    lasting_tokens: int = 0  # a chat's next question will follow on so many tokens of the prompt; 0 if unknown
 
 
 class Allow(Struct, tag=True):
@@ -110,6 +111,9 @@ class Step(Struct, tag=True):
 
     pieces: list[Piece]
     vacated_slots: tuple[int, ...] = ()  # since the last step; their state may be dropped
+    window_pages: list[tuple[int, int, int]] = []  # a slot, a place in its table, and the page that it gained
+    slot_states: list[tuple[int, int]] = []  # a slot, and the recurrent state that it works in from now on
+    state_copies: list[tuple[int, int]] = []  # from and to, made in this order before the pass
 
 
 Order = Step | MeasureBandwidth

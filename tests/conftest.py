@@ -8,6 +8,9 @@ from hypothesis import HealthCheck, settings
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+# Test processes and their ranks share the cores, and a thread that spins would take them from the one it waits for.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+torch.set_num_threads(1)
 
 pytest.register_assert_rewrite("support")
 settings.register_profile(

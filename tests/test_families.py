@@ -1,32 +1,51 @@
-"""Every family against transformers, on real CPU ranks."""
-
-from itertools import product
+"""Every family against transformers."""
 
 import pytest
 import torch
 
 import tplocal
 from support.checkpoints import TINY, VOCABULARY
+from support.recent_families import TEXT_CONFIGS
 from support.reference import (
     FLOAT32_TOLERANCE,
     assert_matches_in_16_bits,
     assert_matches_in_float32,
+    assert_matches_under_pressure,
     load_reference,
     logprobs_of,
     random_prompt,
     reference_logprobs,
     start,
 )
+from support.shards import ThreadedModel, cpu_plan
 from tplocal.core.families.registry import FAMILIES
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def test_every_family_has_a_tiny_checkpoint():
     assert TINY.keys() >= FAMILIES.keys()
 
 
-# Five ranks deal out the first four families as they do their relatives, so those stop at three.
-@pytest.mark.parametrize(("family", "tp"), [*product(TINY, [1, 2, 3]), *product(list(TINY)[4:], [5])])
-def test_logits_match_transformers(tiny, family, tp):
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", TINY)
+def test_logits_match_transformers_at_tp_1_2_3_and_5(tiny, family, device):
+    for tp in (1, 2, 3, 5):
+        plan = cpu_plan(tiny(family), tp=tp, context=1024)
+        assert {problem.code for problem in plan.problems} <= {"text-only"}
+        assert_matches_in_float32(ThreadedModel(plan, device), tiny(family))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", [*TEXT_CONFIGS, "mistral"])
+def test_windows_and_recurrent_states_survive_preemption(tiny, family, device):
+    model = ThreadedModel(cpu_plan(tiny(family), tp=2, context=96, cache=160), device)
+    assert_matches_under_pressure(model, tiny(family))
+    assert model.scheduler.load().preemptions > 0
+
+
+@pytest.mark.parametrize(("family", "tp"), [("qwen3_5_moe", 3), ("gemma4", 2), ("gpt_oss", 1)])
+def test_real_ranks_match_too(tiny, family, tp):
     with tplocal.launch(tiny(family), gpus="cpu", tp=tp) as model:
         assert_matches_in_float32(model, tiny(family))
 

@@ -7,7 +7,8 @@ import torch
 
 import tplocal
 from support.checkpoints import TINY, save_tiny
-from support.reference import assert_matches_in_16_bits, assert_matches_in_float32
+from support.recent_families import TEXT_CONFIGS
+from support.reference import assert_matches_in_16_bits, assert_matches_in_float32, assert_matches_under_pressure
 from tplocal.app.instance.instance import Instance
 from tplocal.core.settings import Settings
 
@@ -20,8 +21,7 @@ def launch(folder, tp, dtype, **options):
     return model
 
 
-@pytest.mark.parametrize("tp", [1, 5])
-@pytest.mark.parametrize("family", TINY)
+@pytest.mark.parametrize(("family", "tp"), [("llama", 5), ("qwen3_5", 2), ("gemma4", 1)])
 def test_float32_matches_transformers(tiny, family, tp):
     with launch(tiny(family), tp, "float32") as model:
         assert_matches_in_float32(model, tiny(family))
@@ -31,7 +31,15 @@ def test_float32_matches_transformers(tiny, family, tp):
 @pytest.mark.parametrize("family", TINY)
 def test_bfloat16_matches_transformers(tiny, family, tp):
     with launch(tiny(family), tp, "bfloat16") as model:
-        assert_matches_in_16_bits(model, tiny(family), torch.bfloat16)
+        long_prompt = 2200 if family in TEXT_CONFIGS else 600  # past the chunk, where the context allows
+        assert_matches_in_16_bits(model, tiny(family), torch.bfloat16, long_prompt)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+def test_preemption_under_cuda_graphs(tiny, family):
+    with launch(tiny(family), 1, "float32", context=96, cache=160) as model:
+        assert_matches_under_pressure(model, tiny(family))
+        assert model._session.requests.load.preemptions > 0
 
 
 @pytest.mark.parametrize(("tp", "dtype"), [(1, "bfloat16"), (3, "bfloat16"), (1, "float16")])

@@ -9,12 +9,15 @@ import jsonschema
 import pytest
 import tokenizers
 
+from support.checkpoints import edit_json
 from tplocal.core.checkpoint.resolve import resolve
 from tplocal.core.errors import InputError
+from tplocal.core.text import harmony
 from tplocal.core.text.chat_request import ChatRequest
 from tplocal.core.text.codec import Codec
 from tplocal.core.text.grammar import MAX_REFERENCE_DEPTH
-from tplocal.core.text.reply_parser import ReplyParser, joined
+from tplocal.core.text.parts import joined
+from tplocal.core.text.reply_parser import ReplyParser
 from tplocal.core.text.tool_formats import MARKERS
 
 SCHEMA = {
@@ -33,8 +36,12 @@ def codec_for(request, tiny, tmp_path_factory):
     folder = shutil.copytree(tiny("qwen2"), tmp_path_factory.mktemp("markers") / "model")
     if request.param == "as special tokens":
         tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        tokenizer.add_special_tokens([*MARKERS, "<think>", "</think>"])
+        tokenizer.add_special_tokens([*MARKERS, *harmony.MARKERS, "<think>", "</think>", "<|channel>", "<channel|>"])
+        tokenizer.add_special_tokens(["<|return|>"])
         tokenizer.save(str(folder / "tokenizer.json"))
+        edit_json(folder / "tokenizer_config.json", eos_token="<|return|>")
+        edit_json(folder / "config.json", eos_token_id=None)
+        (folder / "generation_config.json").unlink()
     return lambda marks, end="": Codec(resolve(str(folder)), f"{{# {marks} #}}{{{{ messages[0].content }}}}{end}")
 
 
@@ -82,6 +89,24 @@ def test_the_deepest_schema_that_is_allowed_fits_a_threads_stack(codec_for, dept
     request = ChatRequest(HELLO, schema=chain((MAX_REFERENCE_DEPTH - 1) // (depth + 3), depth))
     with ThreadPoolExecutor() as pool:
         assert pool.submit(random_answer, codec_for(""), request, 0).result()[0].text.startswith("[")
+
+
+@pytest.mark.parametrize("codec_for", ["as special tokens"], indirect=True)
+@pytest.mark.parametrize(
+    ("marks", "end", "opening"),
+    [
+        ("<|channel|><|message|>", "<|start|>assistant", "<|channel|>analysis<|message|>a {<|end|>"),
+        ("tools <|tool_call> <channel|>", "", "<|channel>thought\na {<channel|>"),
+    ],
+)
+def test_harmony_and_gemma_reason_before_a_forced_call_or_a_schema(codec_for, marks, end, opening):
+    codec = codec_for(marks, end)
+    for seed in range(5):
+        thought, call, arguments = random_answer(codec, ChatRequest(HELLO, TOOLS, ["a.b"], False), seed, opening)
+        assert (thought, call) == (("reasoning", "a {"), ("call", "a.b"))
+        thought, document = random_answer(codec, ChatRequest(HELLO, schema=SCHEMA), seed, opening)
+        for part in (arguments, document):
+            jsonschema.validate(json.loads(part.text), SCHEMA)
 
 
 def test_a_pattern_that_cannot_be_enforced_does_not_stop_a_forced_call(codec_for):

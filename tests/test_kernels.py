@@ -5,15 +5,17 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
 
-from support.kernel_cases import as_fp8, attention_case, packed_case
+from support.kernel_cases import PIECES, as_fp8, attention_case, delta_case, heads_of, packed_case
 from tplocal.core.families.packed_weight import WHOLE
 from tplocal.core.kernels import gpu, plain
-from tplocal.core.kernels.interface import Experts, KvCache, NormWeights, PackedExperts
+from tplocal.core.kernels.interface import Experts, KvCache, NormWeights, PackedExperts, Scoring
 from tplocal.core.layers.positions import alibi_slopes
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -21,6 +23,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2**-6, torch.float16: 2**-9}
 PACKED_DTYPES = [*DTYPES, pytest.param(torch.float16, marks=pytest.mark.gpu)]
+# The interpreter takes a hundredth of a second for each head of each token.
+SPANS = PIECES if DEVICE == "cuda" else (*PIECES[:-1], (45, 70))
 PACKINGS = {
     "int4": ("int4", 128, {"zeros": True}),
     "int4-narrow": ("int4", 16, {"zeros": True}),
@@ -28,6 +32,7 @@ PACKINGS = {
     "int4-scattered": ("int4", 32, {"zeros": True, "scattered": True}),
     "int8": ("int8", 32, {"zeros": True}),
     "int8-whole": ("int8", WHOLE, {}),
+    "mxfp4": ("fp4", 32, {}),
     "fp8-blocks": ("fp8", 128, {"row_block": 8}),
     "fp8-whole": ("fp8", WHOLE, {}),
 }
@@ -58,15 +63,16 @@ def test_add_norm(dtype, adds, centred):
     update = normal(dtype, 4, 200)[1:].contiguous() if adds else None
     expected_residual = residual.float().clone()
     expected = plain.add_norm(
-        expected_residual, update, NormWeights(scale.float(), 1e-5, bias.float() if centred else None)
+        expected_residual, update, NormWeights(scale.float(), 1e-5, bias.float() if centred else None, offset=not adds)
     )
-    assert_close(gpu.add_norm(residual, update, NormWeights(scale, 1e-5, bias)), expected)
+    assert_close(gpu.add_norm(residual, update, NormWeights(scale, 1e-5, bias, offset=not adds)), expected)
     assert_close(residual, expected_residual)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "relu"])
-@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize(
+    ("activation", "gated"), [*product(["silu", "gelu_tanh", "relu"], [True, False]), ("clamped_swiglu", True)]
+)
 def test_activation(dtype, activation, gated):
     x = normal(dtype, 3, 2 * 1100) * 3
     assert_close(gpu.activate(x, activation, gated), plain.activate(x.float(), activation, gated))
@@ -81,8 +87,11 @@ def test_mixture_reads_only_the_chosen_experts(dtype, rows, renormalise):
     (chosen, weights), expected = gpu.route(logits, 3, renormalise), plain.route(logits, 3, renormalise)
     assert chosen.tolist() == expected[0].tolist()
     assert_close(weights, expected[1])
-    mixed = gpu.mix_experts(x, Experts(up, down, "silu"), chosen, weights)
-    assert_close(mixed, plain.mix_experts(x.float(), Experts(up.float(), down.float(), "silu"), *expected))
+    biases = [normal(dtype, 7 * size) / 2 for size in (2 * 43, 72) if renormalise]
+    activation = "clamped_swiglu" if biases else "silu"
+    exact = Experts(up.float(), down.float(), activation, *(each.float() for each in biases))
+    mixed = gpu.mix_experts(x, Experts(up, down, activation, *biases), chosen, weights)
+    assert_close(mixed, plain.mix_experts(x.float(), exact, *expected))
 
 
 @pytest.mark.parametrize("dtype", PACKED_DTYPES)
@@ -101,15 +110,18 @@ def test_packed_products_of_every_height(dtype, packing, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("packing", "rows"), [("int4", 1), ("int4-scattered", 1), ("fp8-blocks", 50)])
+@pytest.mark.parametrize(
+    ("packing", "rows"), [("int4", 1), ("int4-scattered", 1), ("fp8-blocks", 50), ("mxfp4", 1), ("mxfp4", 3)]
+)
 def test_packed_experts(dtype, packing, rows):
     code, group, options = PACKINGS[packing]
     up, down = (
         packed_case(code, 5 * outputs, inputs, group, DEVICE, **options) for outputs, inputs in ((96, 80), (80, 48))
     )
     x, routing = normal(dtype, rows, 80), plain.route(normal(torch.float32, rows, 5), 3, True)
-    dense = Experts(up[1].unflatten(0, (5, -1)), down[1].unflatten(0, (5, -1)), "silu")
-    expected, experts = plain.mix_experts(x.float(), dense, *routing), PackedExperts(5, up[0], down[0], "silu")
+    biases = [normal(torch.float32, 5 * size) / 2 for size in (96, 80) if code == "fp4"]
+    dense = Experts(up[1].unflatten(0, (5, -1)), down[1].unflatten(0, (5, -1)), "silu", *biases)
+    expected, experts = plain.mix_experts(x.float(), dense, *routing), PackedExperts(5, up[0], down[0], "silu", *biases)
     assert_close(plain.mix_packed_experts(x.float(), experts, *routing), expected)
     assert_close(gpu.mix_packed_experts(x, experts, *routing), expected)
 
@@ -119,11 +131,12 @@ def test_an_fp8_cache_gets_the_bytes_that_torch_rounds_to(dtype):
     qkv, batch, wide, _, _ = attention_case(4, 2, 80, dtype, DEVICE, ((70, 1), (5, 20)))
     qkv[:, 4:] *= 2.0 ** torch.arange(-12, 4, 0.2, device=DEVICE)  # down into FP8's subnormal numbers
     cache, exact_cache = as_fp8(wide), as_fp8(wide)
-    exact_queries = plain.rotate_and_store(qkv.float().clone(), batch, exact_cache, None, None)
-    queries = gpu.rotate_and_store(qkv, batch, cache, None, None)
+    exact, own, scoring = heads_of(qkv.float().clone(), cache), heads_of(qkv, cache), Scoring(80**-0.5)
+    plain.rotate_and_store(exact, batch, exact_cache, None, None)
+    gpu.rotate_and_store(own, batch, cache, None, None)
     assert all(map(torch.equal, vars(cache).values(), vars(exact_cache).values()))
-    expected = plain.attend(exact_queries, batch, exact_cache, None, None)
-    assert_close(gpu.attend(queries, batch, cache, None, None) / 16, expected / 16)
+    expected = plain.attend(exact.queries, batch, exact_cache, scoring)
+    assert_close(gpu.attend(own.queries, batch, cache, scoring) / 16, expected / 16)
 
 
 def test_routing_stays_in_range_when_the_logits_are_not_numbers():
@@ -135,35 +148,66 @@ def test_routing_stays_in_range_when_the_logits_are_not_numbers():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "window", "kind"),
-    [(4, 2, 128, None, "normalised"), (3, 1, 20, 37, "partial"), (2, 2, 64, 1, "plain"), (3, 3, 16, None, "alibi")],
+    [
+        (4, 1, 128, None, "gated"),
+        (2, 1, 20, 37, "partial"),
+        (2, 2, 64, 1, "sinks"),
+        (2, 1, 16, None, "alibi"),
+        pytest.param(16, 1, 512, None, "gated", marks=pytest.mark.gpu),
+        pytest.param(12, 2, 256, 100, "sinks", marks=pytest.mark.gpu),
+    ],
 )
 def test_attention(dtype, heads, kv_heads, head_dim, window, kind):
-    qkv, batch, cache, rope, norms = attention_case(heads, kv_heads, head_dim, dtype, DEVICE)
-    norms, slopes = norms if kind == "normalised" else None, alibi_slopes(heads).to(DEVICE) if kind == "alibi" else None
+    qkv, batch, cache, rope, norms = attention_case(heads, kv_heads, head_dim, dtype, DEVICE, SPANS)
+    norms, slopes = norms if kind == "gated" else None, alibi_slopes(heads).to(DEVICE) if kind == "alibi" else None
+    scoring = Scoring(0.9 * head_dim**-0.5, window, slopes, normal(torch.float32, heads) if kind == "sinks" else None)
     rope = {"alibi": None, "partial": rope[:, 4:-4].contiguous()}.get(kind, rope)
     exact_cache = KvCache(cache.keys.float().clone(), cache.values.float().clone())
-    exact_queries = plain.rotate_and_store(qkv.float().clone(), batch, exact_cache, rope, norms)
+    exact, own = (heads_of(each, cache, 1 + (kind == "gated")) for each in (qkv.float().clone(), qkv))
+    plain.rotate_and_store(exact, batch, exact_cache, rope, norms)
 
-    queries = gpu.rotate_and_store(qkv, batch, cache, rope, norms)
-    assert_close(queries, exact_queries)
+    gpu.rotate_and_store(own, batch, cache, rope, norms)
+    assert_close(own.queries, exact.queries)
     assert_close(cache.keys.nan_to_num(9), exact_cache.keys.nan_to_num(9))
     assert_close(cache.values.nan_to_num(9), exact_cache.values.nan_to_num(9))
     assert_close(
-        gpu.attend(queries, batch, cache, window, slopes),
-        plain.attend(exact_queries, batch, exact_cache, window, slopes),
+        gpu.attend(own.queries, batch, cache, scoring), plain.attend(exact.queries, batch, exact_cache, scoring)
     )
 
 
-def test_plain_attention_is_the_same_head_by_head(monkeypatch):
+@pytest.mark.parametrize("dtype", PACKED_DTYPES)
+@pytest.mark.parametrize("sizes", [(2, 4, 24, 20), pytest.param((3, 9, 128, 128), marks=pytest.mark.gpu)])
+def test_delta_net(dtype, sizes):
+    qkvz, gates, batch, state, weights = delta_case(
+        *sizes, dtype, DEVICE, ((0, 1), (2, 1), (71, 1), (0, 2), (1, 2), (45, 75))
+    )
+    exact_state = deepcopy(state)
+    expected = plain.delta_net(qkvz.float(), gates.float(), batch, exact_state, weights)
+    # The norm magnifies the rounding of a result that is nearly zero, so these are compared as wholes.
+    for actual, exact in (
+        (gpu.delta_net(qkvz, gates, batch, state, weights), expected),
+        (state.matrices, exact_state.matrices),
+    ):
+        errors = (actual - exact).flatten(1).norm(dim=1) / exact.flatten(1).norm(dim=1)
+        assert errors.max() < 2 * TOLERANCES[dtype]
+    assert torch.equal(state.recent.nan_to_num(0), exact_state.recent)
+
+
+@pytest.mark.parametrize("kind", ["slopes", "sinks"])
+def test_plain_attention_is_the_same_head_by_head(monkeypatch, kind):
     qkv, batch, cache, rope, _ = attention_case(6, 3, 16, torch.float32, DEVICE)
-    queries = plain.rotate_and_store(qkv, batch, cache, rope, None)
-    together = plain.attend(queries, batch, cache, 50, alibi_slopes(6).to(DEVICE))
-    monkeypatch.setattr(plain, "GATHERED_KEYS", 1)
-    monkeypatch.setattr(plain, "MASK_ROWS", 33)
-    assert_close(plain.attend(queries, batch, cache, 50, alibi_slopes(6).to(DEVICE)), together)
+    plain.rotate_and_store(heads_of(qkv, cache), batch, cache, rope, None)
+    queries, scoring = qkv[:, :6], Scoring(0.25, 50, **{kind: alibi_slopes(6).to(DEVICE)})
+    together = plain.attend(queries, batch, cache, scoring)
+    monkeypatch.setattr(plain.attention, "GATHERED_KEYS", 1)
+    monkeypatch.setattr(plain.attention, "MASK_ROWS", 33)
+    assert_close(plain.attend(queries, batch, cache, scoring), together)
 
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
+# Each takes most of a minute, so by default only the oldest of the tightest cards is compiled for.
+if not os.environ.get("TPLOCAL_EVERY_CARD"):
+    SHARED_KIB = {86: SHARED_KIB[86]}
 
 
 @pytest.fixture(scope="module")
@@ -183,5 +227,5 @@ def test_kernels_compile_within_each_cards_shared_memory(compilations, capabilit
     result = compilations[capability]
     assert result.returncode == 0, result.stderr
     needed = json.loads(result.stdout.splitlines()[-1])
-    assert {"_attend_split", "_attend_chunk", "_rotate_and_store", "_row_product", "_packed_product"} <= needed.keys()
+    assert {"_attend_split", "_attend_chunk", "_scan_tiles", "_row_product", "_packed_product"} <= needed.keys()
     assert max(needed.values()) <= shared_kib * 1024, needed

@@ -100,7 +100,7 @@ def test_opt_gets_its_bos_and_a_template_only_when_given_one(tiny, smol, tmp_pat
     messages = [{"role": "user", "content": "Hi"}]
     with pytest.raises(InputError, match="--chat-template"):
         Codec(resolve(str(folder))).encode_chat(messages)
-    codec = Codec(resolve(str(folder)), str(tmp_path / "mine.jinja"))
+    codec = Codec(resolve(str(folder)), TEMPLATE)
     assert codec.decode(codec.encode_chat(messages)) == "<|start|>user: Hi<|end|><|start|>assistant: "
 
 

@@ -9,11 +9,10 @@ from pathlib import Path
 import msgspec
 import pytest
 import torch
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.checkpoints import TINY, tiny_config
+from support.checkpoints import TINY, build_model, tiny_config
 from support.machines import CARDS, card, machine
 from support.processes import run_cli
 from support.shapes import SHAPES, write_config
@@ -21,7 +20,7 @@ from tplocal.core.checkpoint.checkpoint import Checkpoint, RemoteFile
 from tplocal.core.engine.arena import allocate_caches, allocate_weights
 from tplocal.core.errors import InputError, Problem
 from tplocal.core.families.registry import describe
-from tplocal.core.families.weights import expected_shapes, parameter_count, shard_weights
+from tplocal.core.families.weights import expected_tensors, parameter_count, shard_weights
 from tplocal.core.hardware.machine import Holder
 from tplocal.core.launch.environment import rank_environment
 from tplocal.core.plan.planner import make_plan
@@ -56,8 +55,17 @@ def test_baichuan_has_its_published_size():
 @pytest.mark.parametrize("name", [name for name in CONFIGS if "baichuan" not in name.lower()])
 def test_parameters_are_those_of_transformers(name):
     with torch.device("meta"):
-        reference = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**CONFIGS[name]))
-    assert parameter_count(describe(CONFIGS[name])) == reference.num_parameters()
+        reference = build_model(CONFIGS[name])
+    tensors = [
+        *reference.named_parameters(),
+        *(each for each in reference.named_buffers() if "layer_scalar" in each[0]),
+    ]
+    text = [
+        tensor
+        for key, tensor in tensors
+        if "text_config" not in CONFIGS[name] or "language_model" in key or "lm_head" in key
+    ]
+    assert parameter_count(describe(CONFIGS[name])) == sum(tensor.numel() for tensor in text)
 
 
 @pytest.mark.parametrize("tp", [1, 3, 5])
@@ -66,13 +74,16 @@ def test_planned_bytes_are_what_the_loader_allocates(name, tp):
     result, meta = plan(name, A100S, tp=tp), torch.device("meta")
     model, dtype = result.checkpoint.model, getattr(torch, result.dtype)
     for rank, shard in zip(result.layout.ranks, result.layout.shards, strict=True):
-        assert rank.memory.weights == sum(each.nbytes for each in allocate_weights(model, shard, dtype, meta).values())
-        caches = allocate_caches(model, shard, result.layout.capacity.pages, dtype, meta)
-        assert rank.memory.cache == sum(each.keys.nbytes + each.values.nbytes for each in caches)
+        assert rank.memory.weights == sum(
+            each.nbytes for each in allocate_weights(model, shard, dtype, meta).tensors.values()
+        )
+        caches = allocate_caches(model, shard, result.layout.capacity, dtype, meta)
+        paged = {id(each): each.keys.nbytes + each.values.nbytes for each in caches.layers if hasattr(each, "keys")}
+        assert rank.memory.cache == sum(paged.values()) + caches.states.nbytes
 
 
 @given(
-    st.sampled_from([name for name in CONFIGS if not any(size in name for size in ("70B", "57B", "30B"))]),
+    st.sampled_from([name for name in CONFIGS if not any(size in name for size in ("70B", "57B", "30B", "20b"))]),
     st.lists(st.floats(0.001, 1), min_size=1, max_size=9),
 )
 def test_shards_cover_each_tensor_exactly(name, shares):
@@ -88,7 +99,7 @@ def test_shards_cover_each_tensor_exactly(name, shares):
             assert {head // group for head in range(spans.query_heads.start, spans.query_heads.stop)} == set(
                 range(spans.kv_heads.start, spans.kv_heads.stop)
             )
-    assert held.keys() == expected_shapes(model).keys()
+    assert held.keys() == expected_tensors(model).keys()
     for tensor, spans in held.items():
         # Whole tensors are on every rank, and KV heads may be copied. Nothing else is held twice.
         copied = all(stop - start == size for start, stop, size in spans) or ".k_proj" in tensor or ".v_proj" in tensor

@@ -45,7 +45,7 @@ def test_each_format_matches_at_tp_1_2_and_3(quantised, name, device, monkeypatc
     for tp in (1, 2, 3):
         plan = cpu_plan(folder, tp=tp)
         slow = "desc-act" in name and (tp > 1 or "experts" in name)
-        assert [problem.code for problem in plan.problems] == ["scattered-groups"] * slow
+        assert [problem.code for problem in plan.problems if problem.severity != "info"] == ["scattered-groups"] * slow
         torch.testing.assert_close(sharded_logprobs(plan, TOKENS, device), expected, atol=FLOAT32_TOLERANCE, rtol=0)
 
 

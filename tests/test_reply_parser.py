@@ -7,7 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tplocal.core.text.reply_parser import ReplyParser, joined
+from tplocal.core.text import harmony
+from tplocal.core.text.parts import joined
+from tplocal.core.text.reply_parser import ReplyParser
 from tplocal.core.text.tool_formats import MARKERS, detect_format, for_template
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "note": {"type": ["string", "null"]}}
@@ -73,11 +75,41 @@ CASES = [
         f"So:[TOOL_CALLS]weather[ARGS]{ARGUMENTS}[TOOL_CALLS]clock[CALL_ID]abcdefghi[ARGS]{{}}",
         [("text", "So:"), *WEATHER, *CLOCK],
     ),
+    (
+        "gemma",
+        '<|channel>thought\nhm\n<channel|>Wait.<|tool_call>call:weather{city:<|"|>a "b",\n}<|"|>,days:[1,-2.5,{on:true,'
+        'x:None}], my note : <|"|><|"|>}<tool_call|><|tool_call>call:clock{}<tool_call|>',
+        [
+            ("reasoning", "hm"),
+            ("text", "Wait."),
+            ("call", "weather"),
+            ("arguments", '{"city": "a \\"b\\",\\n}", "days": [1, -2.5, {"on": true, "x": null}], "my note": ""}'),
+            *CLOCK,
+        ],
+    ),
+    ("gemma", f"<|tool_call>call:weather{ARGUMENTS}<tool_call|>", WEATHER),
+    ("gemma", '<|tool_call>call:weather{city:<|"|>Ro', [("call", "weather"), ("arguments", '{"city": "Ro')]),
+    ("gemma", "Use <|tool_call> for it", None),
+    (
+        "harmony",
+        "<|channel|>analysis<|message|>a < b<|end|><|start|>assistant<|channel|>commentary<|message|>Wait.<|end|>"
+        f"<|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{ARGUMENTS}",
+        [("reasoning", "a < b"), ("text", "Wait."), *WEATHER],
+    ),
+    ("harmony", " to=functions.clock<|channel|>commentary json<|message|>{}", CLOCK),
+    (
+        "harmony",
+        "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>analysis<|message|>b<|end|>"
+        "<|start|>assistant<|channel|>final<|message|>Go to=there <think>",
+        [("reasoning", "a\n\nb"), ("text", "Go to=there <think>")],
+    ),
+    ("harmony", "<|channel|>analysis<|message|>cut<|end|><|start|>assistant<|chan", [("reasoning", "cut")]),
+    ("harmony", "No header.", None),
 ]
 
 
 def parsed(form, text, cuts=()):
-    parser = ReplyParser("", form, TOOLS)
+    parser = ReplyParser("<|start|>assistant", form, TOOLS)
     parts = [part for start, stop in pairwise([0, *sorted(cuts), len(text)]) for part in parser.push(text[start:stop])]
     return joined(parts + parser.push("", last=True))
 
@@ -89,6 +121,7 @@ def test_each_format_is_read_whole_and_by_the_character(form, text, expected):
 
 FRAGMENTS = [
     *MARKERS,
+    *harmony.MARKERS,
     *(
         "<think>",
         "</think>",
@@ -119,7 +152,7 @@ FRAGMENTS = [
 ]
 
 
-@pytest.mark.parametrize("form", ["hermes", "qwen-xml", "llama3", "mistral", "mistral-args"])
+@pytest.mark.parametrize("form", ["hermes", "qwen-xml", "llama3", "mistral", "mistral-args", "gemma", "harmony"])
 @given(st.data())
 def test_damaged_replies_too_are_read_alike_wherever_they_are_cut(form, data):
     text = data.draw(st.sampled_from([""] + [text for own, text, _ in CASES if own == form]))
@@ -146,11 +179,36 @@ def test_an_xml_string_arrives_unchanged(value):
         ("tools [TOOL_CALLS]", "mistral"),
         ("tools [TOOL_CALLS] [ARGS]", "mistral-args"),
         ("tools <tool_call> <arg_key>", "prompted"),
+        ("tools <|tool_call>", "gemma"),
+        ("<|channel|>final<|message|>", "harmony"),
         ("messages", "prompted"),
     ],
 )
 def test_the_template_shows_the_format(marks, form):
     assert detect_format(marks) == form
+
+
+def test_harmony_without_tools_or_after_a_prefill():
+    reply = "<|channel|>analysis to=python<|message|>1<|end|><|start|>assistant<|channel|>final<|message|>One."
+    assert ReplyParser("<|start|>assistant", "harmony").split(reply, last=True) == ("\n\npython: 1", "One.")
+    assert ReplyParser("<|message|>It is", "harmony").split(" one.", last=True) == ("", " one.")
+
+
+def test_harmonys_template_gets_each_call_before_its_result():
+    calls = [{"id": name, "function": {"name": name, "arguments": {}}} for name in "ab"]
+    history = [
+        {"role": "assistant", "content": "Both.", "reasoning_content": "Hm.", "tool_calls": calls},
+        *({"role": "tool", "content": name.upper(), "tool_call_id": name} for name in "ba"),
+        {"role": "system", "content": "Hurry."},
+    ]
+    turns, _ = for_template("harmony", history, TOOLS)
+    assert [(turn["role"], turn["content"], turn.get("thinking"), turn.get("tool_calls")) for turn in turns] == [
+        ("assistant", "", "Hm.\n\nBoth.", calls[:1]),
+        ("tool", "A", None, None),
+        ("assistant", "", "", calls[1:]),
+        ("tool", "B", None, None),
+        ("user", "Hurry.", None, None),
+    ]
 
 
 def test_the_history_suits_the_template():

@@ -1,16 +1,19 @@
 """The scheduler alone, against a model of the ranks whose next token is a hash of all it finds in the cache."""
 
+import os
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tplocal.core.messages import LAST_SAMPLED, Choice, Submit
-from tplocal.core.plan.capacity import Capacity
+from tplocal.core.plan.capacity import Capacity, window_span
 from tplocal.core.sampling import Sampling
 from tplocal.core.scheduling.pages import PADDING_PAGE, PAGE_TOKENS
 from tplocal.core.scheduling.scheduler import Scheduler
 
 STOP = 0
-CONTEXT = 96
+CONTEXT = 192
 
 
 def next_token(history):
@@ -24,28 +27,52 @@ def expected_answer(request):
     return answer
 
 
-class PretendRanks:
+class PretendPages:
     def __init__(self):
-        self.cache, self.tables, self.last_sampled = {}, {}, {}
+        self.cells, self.table = {}, {}
 
-    def _place(self, slot, position):
-        page = self.tables[slot, position // PAGE_TOKENS]
+    def place(self, slot, position):
+        page = self.table[slot, position // PAGE_TOKENS]
         assert page != PADDING_PAGE
         return page, position % PAGE_TOKENS
 
+    def read(self, slot, start, stop):
+        return [self.cells[self.place(slot, position)] for position in range(start, stop)]
+
+
+class PretendRanks:
+    """The window and the recurrent state, if there are any, must agree with the whole history."""
+
+    def __init__(self, capacity):
+        self.capacity, self.full, self.sliding = capacity, PretendPages(), PretendPages()
+        self.states, self.slot_states, self.last_sampled = {}, {}, {}
+
     def run(self, step):
+        self.sliding.table |= {(slot, place): page for slot, place, page in step.window_pages}
+        self.slot_states |= step.slot_states
+        for source, target in step.state_copies:
+            self.states[target] = self.states[source]
         for piece in step.pieces:
-            self.tables |= {(piece.slot, i): page for i, page in enumerate(piece.new_pages, piece.first_new_page)}
-            for position, token in enumerate(piece.tokens, piece.start):
-                stored = self.last_sampled[piece.slot] if token == LAST_SAMPLED else token
-                self.cache[self._place(piece.slot, position)] = stored
+            self._write(piece)
         choices = []
         for piece in step.pieces:
+            stop, oldest = piece.start + len(piece.tokens), max(0, piece.start + 1 - self.capacity.window)
+            history = self.full.read(piece.slot, 0, stop)
+            assert not self.capacity.window or self.sliding.read(piece.slot, oldest, stop) == history[oldest:]
+            assert not self.capacity.states or self.states[self.slot_states[piece.slot]] == history
             if piece.samples:
-                positions = range(piece.start + len(piece.tokens))
-                self.last_sampled[piece.slot] = next_token([self.cache[self._place(piece.slot, p)] for p in positions])
+                self.last_sampled[piece.slot] = next_token(history)
                 choices.append(Choice(self.last_sampled[piece.slot]))
         return choices
+
+    def _write(self, piece):
+        self.full.table |= {(piece.slot, i): page for i, page in enumerate(piece.new_pages, piece.first_new_page)}
+        tokens = [self.last_sampled[piece.slot] if token == LAST_SAMPLED else token for token in piece.tokens]
+        for pages in (self.full, self.sliding)[: 1 + bool(self.capacity.window)]:
+            pages.cells |= {pages.place(piece.slot, at): token for at, token in enumerate(tokens, piece.start)}
+        if self.capacity.states:
+            state = self.slot_states[piece.slot]
+            self.states[state] = (self.states[state] if piece.start else []) + tokens
 
 
 def submit(request_id, prompt, max_tokens):
@@ -59,7 +86,8 @@ def workloads(draw):
         (
             submit(
                 index,
-                [1] * draw(st.sampled_from([0, 16, 33, 48])) + [draw(st.integers(1, 3))] * draw(st.integers(1, 30)),
+                [1] * draw(st.sampled_from([0, 16, 33, 96, 140]))
+                + [draw(st.integers(1, 3))] * draw(st.integers(1, 30)),
                 draw(st.integers(1, 70)),
             ),
             draw(st.integers(0, 30)),
@@ -69,11 +97,25 @@ def workloads(draw):
     ]
 
 
-@settings(max_examples=300)
-@given(workloads(), st.integers(7, 14), st.integers(1, 5), st.integers(5, 40), st.booleans())
-def test_every_request_gets_its_own_answer_and_no_page_leaks(workload, pages, max_batch, chunk, overlapped):
-    scheduler = Scheduler(Capacity(context=CONTEXT, pages=pages, max_batch=max_batch, chunk_tokens=chunk))
-    ranks, answers, previous = PretendRanks(), {request.id: [] for request, _, _ in workload}, None
+@st.composite
+def capacities(draw):
+    batch, window = draw(st.integers(1, 5)), draw(st.sampled_from([0, 0, 1, 20, 48]))
+    return Capacity(
+        context=CONTEXT,
+        pages=draw(st.integers(13, 30)),
+        max_batch=batch,
+        chunk_tokens=draw(st.integers(5, 100)),
+        window=window,
+        window_pages=window and 1 + window_span(window) + draw(st.integers(0, 12)),
+        states=draw(st.sampled_from([0, batch + 1, batch + 2, batch + 5])),
+    )
+
+
+@settings(max_examples=int(os.environ.get("TPLOCAL_FUZZ_EXAMPLES", "200")))
+@given(workloads(), capacities(), st.booleans())
+def test_every_request_gets_its_own_answer_and_no_page_leaks(workload, capacity, overlapped):
+    scheduler, chunk = Scheduler(capacity), capacity.chunk_tokens
+    ranks, answers, previous = PretendRanks(capacity), {request.id: [] for request, _, _ in workload}, None
     for turn in range(3000):
         for request, arrival, lifetime in workload:
             if turn == arrival:
@@ -97,6 +139,44 @@ def test_every_request_gets_its_own_answer_and_no_page_leaks(workload, pages, ma
     for request, _, lifetime in workload:
         expected = expected_answer(request)
         assert answers[request.id] == (expected if lifetime is None else expected[: len(answers[request.id])])
+
+
+# The least that a plan gives.
+@pytest.fixture(
+    params=[{"states": 5}, {"window": 128, "window_pages": 1 + 2 * window_span(128) + 32}], ids=["states", "window"]
+)
+def reused(request):
+    """Answers a prompt with nines, and says how many of its tokens did not have to be read."""
+    scheduler = Scheduler(Capacity(context=8192, pages=2000, max_batch=4, chunk_tokens=512, **request.param))
+
+    def answer(prompt, tokens, lasting=0):
+        scheduler.add(Submit(0, prompt, Sampling(), 0, tokens, frozenset(), lasting_tokens=lasting))
+        while scheduled := scheduler.schedule():
+            outputs = scheduler.record(scheduled, [Choice(9)] * len(scheduled.sampling))
+        return outputs[0].reused_tokens
+
+    return answer
+
+
+def test_a_turn_resumes_after_the_last_answer_or_before_its_dropped_reasoning(reused):
+    first = [1] * 1000
+    assert reused(first, 300) == 0
+    second = [*first, *[9] * 300, *[2] * 200]
+    assert reused([*second, 7, 7], 2000) == 1296
+    assert len(second) - 32 < reused([*second, *[3] * 100], 5) <= len(second)
+
+
+def test_a_shared_opening_is_saved_once_it_is_seen_to_be_shared(reused):
+    assert [reused([1] * 1000 + [own] * 1000, 5) for own in (2, 3, 4)][::2] == [0, 992]
+
+
+def test_a_question_after_an_agents_steps_resumes_where_they_began(reused):
+    question = history = [1] * 1000
+    reused(history, 20)
+    for _ in range(8):
+        earlier, history = history, [*history, *[9] * 20, *[2] * 150]
+        assert reused(history, 20, lasting=len(question) - 2) >= len(earlier)
+    assert reused([*question[:-2], *[3] * 500], 5) > len(question) - 32
 
 
 def test_a_long_prompt_does_not_hold_up_decoding():

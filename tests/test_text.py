@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models
 from support.checkpoints import edit_json
 from tplocal.core.checkpoint.resolve import resolve
 from tplocal.core.errors import InputError
+from tplocal.core.text.chat_request import ChatRequest
 from tplocal.core.text.codec import Codec
 from tplocal.core.text.printable import printable
 from tplocal.core.text.streaming import StopScanner, TextStream
@@ -55,6 +56,20 @@ def test_tokens_equal_those_of_transformers(text_files):
     assert_same_as_transformers(text_files)
     (text_files / "chat_template.jinja").write_text(BUSY_TEMPLATE)
     assert_same_as_transformers(text_files)
+
+
+def test_the_part_of_an_agents_prompt_that_outlasts_its_reasoning_is_found(tiny):
+    template = (
+        "{% for each in messages %}{{ each.role }}:"
+        "{% if messages[-1].role == 'tool' %}{{ each.reasoning_content }}{% endif %}{{ each.content }};{% endfor %}"
+    )
+    steps = [{"role": "assistant", "content": "", "reasoning_content": "Hm"}, {"role": "tool", "content": "1"}] * 2
+    codec, request = (
+        Codec(resolve(str(tiny("qwen3_5"))), template),
+        ChatRequest([{"role": "user", "content": "Go"}, *steps]),
+    )
+    codec.tool_format = "hermes"
+    assert codec.lasting_tokens(request, codec.encode_chat(request)) == len("user:Go;assistant:")
 
 
 def test_a_tokenizer_without_tokenizer_json_is_converted(text_files, tmp_path, monkeypatch):

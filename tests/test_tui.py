@@ -37,7 +37,7 @@ async def test_a_conversation_survives_a_killed_rank(smol):
         await shows(app, "Rank 1 was killed by SIGKILL", "F5 launches again", "Log: ")
         await until(lambda: not any(map(alive, ranks)))
         await paste(pilot, "And of Italy?", "enter")
-        await shows(app, "Ctrl+R asks again")
+        await shows(app, "Ctrl+R asks")
         await pilot.press("f5")
         await hides(app, "F5 launches again")
         await pilot.press("ctrl+r")

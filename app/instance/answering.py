@@ -13,7 +13,7 @@ from tplocal.core.errors import TplocalError
 from tplocal.core.generation import Generation
 from tplocal.core.launch.channel import Channel
 from tplocal.core.session import Session
-from tplocal.core.text.reasoning import ReasoningSplitter
+from tplocal.core.text.reply_parser import ReplyParser
 
 # Tokens gather for this long, so that a fast model does not send a message for each.
 _GATHER_SECONDS = 0.04
@@ -29,11 +29,11 @@ def answer(session: Session, ask: Ask, channel: Channel[Request]) -> None:
         messages = _fitted(requests, ask.messages)
         generation = requests.converse(messages, ask.sampling)
         threading.Thread(target=_cancel_on_hangup, args=(channel.connection, generation), daemon=True).start()
-        splitter = ReasoningSplitter(generation.prompt_end)
+        parser = ReplyParser(generation.prompt_end, requests.codec.tool_format)
         for text in generation:
-            channel.send(Said(*splitter.push(text), generation.prompt_tokens + len(generation.tokens)))
+            channel.send(Said(*parser.split(text), generation.prompt_tokens + len(generation.tokens)))
             time.sleep(_GATHER_SECONDS)
-        channel.send(Said(*splitter.push("", last=True), generation.prompt_tokens + len(generation.tokens)))
+        channel.send(Said(*parser.split("", last=True), generation.prompt_tokens + len(generation.tokens)))
         return channel.send(Answered(reply_figures(generation), (len(ask.messages) - len(messages)) // 2))
     except TplocalError as error:
         return channel.send(Answered(problem=error.problem))

@@ -8,7 +8,8 @@ from tplocal.app.server.bodies import Json
 from tplocal.app.server.http import Call
 from tplocal.core.generation import Generation
 from tplocal.core.text.chat_request import ChatRequest
-from tplocal.core.text.reply_parser import Part, ReplyParser
+from tplocal.core.text.parts import Part
+from tplocal.core.text.reply_parser import ReplyParser
 
 T = TypeVar("T")
 
@@ -55,12 +56,16 @@ async def start_replies(call: Call[Any], request: ChatRequest, sampling: Json, c
 
     def submit() -> None:
         prompt = codec.encode_chat(request)
-        guide = codec.guide(request, prompt)
+        guide, lasting = codec.guide(request, prompt), codec.lasting_tokens(request, prompt)
         if sampling.get("logprobs") is not None:
             codec.vocabulary()  # built here, and not on the event loop
         for index in range(count):
             options, own = nth_sampling(sampling, index), guide.copy() if guide else None
-            call.generations.append(call.requests.submit(prompt, options, continues=bool(request.prefill), guide=own))
+            call.generations.append(
+                call.requests.submit(
+                    prompt, options, continues=bool(request.prefill), guide=own, lasting_tokens=lasting
+                )
+            )
 
     call.reserve(count)
     await call.off_loop(submit)

@@ -8,8 +8,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from tplocal.core.checkpoint.files import read_json
+from tplocal.core.checkpoint.fused_experts import one_by_one
 from tplocal.core.checkpoint.headers import FLOAT_BYTES, StoredTensor
-from tplocal.core.checkpoint.matching import match_tensors, unused_tensors, with_stored_head, with_stored_packing
+from tplocal.core.checkpoint.matching import (
+    match_tensors,
+    text_tensors,
+    unused_tensors,
+    with_stored_head,
+    with_stored_packing,
+)
 from tplocal.core.checkpoint.text_files import TOKENIZER_FILES, template_source, tokenizer_file
 from tplocal.core.errors import Problem
 from tplocal.core.families.config import Config
@@ -78,6 +85,7 @@ def checked(
         shapes = [each.shape for each in stored.values() if each.dtype in FLOAT_BYTES and each.shape[:2] != (1, 1)]
         model = replace(model, parameters=max(1, sum(map(math.prod, shapes))))
     else:
+        stored = one_by_one(text_tensors(model, stored), gpt_oss=model.family == "gpt_oss")
         model = with_stored_head(model, stored)
         if scheme := read_scheme(Config(config)):
             model = with_stored_packing(model, scheme, stored)

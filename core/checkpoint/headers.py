@@ -17,7 +17,7 @@ from tplocal.core.units import MIB, format_bytes
 # Real headers stay under a few MiB, even with thousands of experts in one file.
 MAX_HEADER_BYTES = 64 * MIB
 FLOAT_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8}
-ELEMENT_BYTES = FLOAT_BYTES | {"I64": 8, "I32": 4, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1}
+ELEMENT_BYTES = FLOAT_BYTES | {"I64": 8, "I32": 4, "I8": 1, "U8": 1, "F8_E4M3": 1, "F8_E8M0": 1}
 
 _Count = Annotated[int, Meta(ge=0)]
 _LENGTH_BYTES = 8
@@ -29,6 +29,7 @@ class StoredTensor(Struct, frozen=True, array_like=True):
     shape: tuple[int, ...]
     offset: int  # in bytes; in a .bin file, only a number that tensors with the same data share
     pickled_as: str | None = None  # its key in a .bin file
+    strides: tuple[int, int] | None = None  # of rows and columns, in elements, for a part of a larger tensor
 
 
 class _Entry(Struct):

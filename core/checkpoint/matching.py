@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from tplocal.core.checkpoint.headers import FLOAT_BYTES, StoredTensor
 from tplocal.core.errors import InputError, Problem
-from tplocal.core.families.description import ModelDescription, Packed, Projection
+from tplocal.core.families.description import Attention, ModelDescription, Packed, Projection
+from tplocal.core.families.multimodal import TEXT_ROOT
 from tplocal.core.families.packing import with_packing
 from tplocal.core.families.quantisation import Scheme
 from tplocal.core.families.weights import expected_tensors
@@ -29,6 +30,24 @@ _HARMLESS_IF_PACKED = (
 )
 _SCALE_DTYPES: dict[str, Dtype] = {"F16": "float16", "BF16": "bfloat16"}
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
+_TEXT_ROOTS = (TEXT_ROOT, "language_model.model.")
+
+
+def text_tensors(model: ModelDescription, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Under the description's names. Left out are other towers, drafting layers, and keys that no layer computes."""
+    own_root = TEXT_ROOT if model.multimodal else "model."
+    root = next((each for each in _TEXT_ROOTS if any(key.startswith(each) for key in stored)), None)
+    if root or model.multimodal:
+        inner, outer = root or "model.", ((key.removeprefix("language_model."), each) for key, each in stored.items())
+        heads = {key: each for key, each in outer if key.startswith(_HEAD)}
+        stored = heads | {own_root + key[len(inner) :]: each for key, each in stored.items() if key.startswith(inner)}
+    idle = tuple(
+        f"{model.layer_prefix.format(index)}self_attn.{start}"
+        for index, layer in enumerate(model.layers)
+        if isinstance(layer.token_mixer, Attention) and layer.token_mixer.cache_of is not None
+        for start in ("k_", "v_")
+    )
+    return {key: each for key, each in stored.items() if not key.startswith(("mtp.", *idle))}
 
 
 def _find(stored: dict[str, StoredTensor], key: str) -> StoredTensor | None:
@@ -55,7 +74,7 @@ def with_stored_packing(model: ModelDescription, scheme: Scheme, stored: dict[st
         if packed.source == "bytes" and _find(stored, f"{name}.weight_scale_inv"):
             packed = replace(packed, source="bytes_inv")
         scales = _find(stored, f"{name}.scales") or _find(stored, f"{name}.weight_scale")
-        if scales and packed.code != "fp8":
+        if scales and packed.code.startswith("int"):
             packed = replace(packed, scale_dtype=_SCALE_DTYPES.get(scales.dtype, "float32"))
         return packed
 

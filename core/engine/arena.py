@@ -3,16 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import torch
 from torch import Tensor
 
-from tplocal.core.families.description import ModelDescription
+from tplocal.core.families.description import DeltaNet, ModelDescription
 from tplocal.core.families.packed_weight import PackedWeight
 from tplocal.core.families.shard import Shard
 from tplocal.core.families.weights import shard_weights
-from tplocal.core.kernels.interface import KvCache, PackedMatrix
-from tplocal.core.plan.capacity import ALIGNMENT_BYTES
+from tplocal.core.kernels.interface import KvCache, PackedMatrix, RecurrentState
+from tplocal.core.plan.cache import state_floats
+from tplocal.core.plan.capacity import ALIGNMENT_BYTES, Capacity
 from tplocal.core.scheduling.pages import PAGE_TOKENS
 from tplocal.core.units import round_up
 
@@ -27,6 +29,12 @@ class Weights:
     matrices: dict[str, PackedMatrix]
     # For a matrix whose inputs were sorted by group as it was loaded: the input that each column takes.
     input_orders: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Caches:
+    layers: list[KvCache | RecurrentState]
+    states: Tensor  # a row has one state of all recurrent layers, so that saving it is a single copy
 
 
 def allocate(kinds: Sequence[_Kind], device: torch.device) -> list[Tensor]:
@@ -47,7 +55,7 @@ def allocate_weights(model: ModelDescription, shard: Shard, dtype: torch.dtype, 
             packed[prefix + weight.role] = weight
             kinds |= {prefix + role: (shape, getattr(torch, name)) for role, (shape, name) in weight.tensors().items()}
         else:
-            kinds[prefix + weight.role] = weight.shape, dtype
+            kinds[prefix + weight.role] = weight.shape, torch.float32 if weight.float32 else dtype
     tensors = dict(zip(kinds, allocate(list(kinds.values()), device), strict=True))
 
     def matrix(role: str, weight: PackedWeight) -> PackedMatrix:
@@ -58,14 +66,31 @@ def allocate_weights(model: ModelDescription, shard: Shard, dtype: torch.dtype, 
 
 
 def allocate_caches(
-    model: ModelDescription, shard: Shard, pages: int, dtype: torch.dtype, device: torch.device
-) -> list[KvCache]:
-    """A page has the same number in every layer, although layers may differ in heads and head size."""
+    model: ModelDescription, shard: Shard, capacity: Capacity, dtype: torch.dtype, device: torch.device
+) -> Caches:
+    """A page has the same number in every layer of its pool, although layers may differ in heads and head size."""
+    mixers = [(layer.token_mixer, spans) for layer, spans in zip(model.layers, shard.layers, strict=True)]
     kinds: list[_Kind] = []
-    for layer, spans in zip(model.layers, shard.layers, strict=True):
-        shape = (pages * PAGE_TOKENS, spans.kv_heads.size, layer.token_mixer.head_dim)
-        kinds += (
-            [(shape, torch.uint8)] * 2 + [(shape[:2], torch.uint8)] * 2 if model.fp8_cache else [(shape, dtype)] * 2
-        )
-    tensors, each = allocate(kinds, device), len(kinds) // len(model.layers)
-    return [KvCache(*tensors[start : start + each]) for start in range(0, len(tensors), each)]
+    floats: list[int] = []
+    for mixer, spans in mixers:
+        if isinstance(mixer, DeltaNet):
+            floats += state_floats(mixer, spans)
+        elif mixer.cache_of is None:
+            pages = capacity.window_pages if mixer.window else capacity.pages
+            shape = (pages * PAGE_TOKENS, spans.kv_heads.size, mixer.head_dim)
+            kinds += (
+                [(shape, torch.uint8)] * 2 + [(shape[:2], torch.uint8)] * 2 if model.fp8_cache else [(shape, dtype)] * 2
+            )
+    states, *paged = allocate([((capacity.states, sum(floats)), torch.float32), *kinds], device)
+
+    columns, tensors = iter(states.split(floats, dim=1) if floats else ()), iter(paged)
+    layers: list[KvCache | RecurrentState] = []
+    for mixer, spans in mixers:
+        if isinstance(mixer, DeltaNet):
+            shapes = mixer.state_shapes(spans.kv_heads.size)
+            layers.append(RecurrentState(*(next(columns)[:, : math.prod(each)].unflatten(1, each) for each in shapes)))
+        elif mixer.cache_of is None:
+            layers.append(KvCache(*islice(tensors, 4 if model.fp8_cache else 2)))
+        else:
+            layers.append(layers[mixer.cache_of])
+    return Caches(layers, states)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tplocal.core.kernels.interface import Batch
-from tplocal.core.messages import Piece
+from tplocal.core.messages import Piece, Step
 from tplocal.core.plan.capacity import Capacity
 from tplocal.core.scheduling.pages import PADDING_PAGE
 from tplocal.core.units import round_up
@@ -35,28 +35,35 @@ class Uploader:
 
 
 class BatchBuilder:
-    """Keeps the page table, which has a row for each slot and a last row for padding."""
+    """Keeps the tables of pages and states, which have a row for each slot and a last row for padding."""
 
     def __init__(self, capacity: Capacity, upload: Uploader) -> None:
         self._upload = upload
         self.padding_slot = capacity.max_batch
         shape = (capacity.max_batch + 1, capacity.pages_per_sequence)
         self._page_table = torch.full(shape, PADDING_PAGE, dtype=torch.int32, device=upload.device)
+        self._window_table = self._page_table.clone() if capacity.window else self._page_table
+        self._slot_states = self._page_table[:, 0].clone()
 
     def padding(self, tokens: int = 1, *, start: int = 0, samples: bool = False) -> Piece:
         """A piece that touches no sequence."""
         return Piece(self.padding_slot, start, [0] * tokens, samples, 0, [])
 
-    def add_pages(self, pieces: list[Piece]) -> None:
+    def update_tables(self, step: Step) -> None:
         width = self._page_table.shape[1]
         entries = [
             (piece.slot * width + index, page)
-            for piece in pieces
+            for piece in step.pieces
             for index, page in enumerate(piece.new_pages, piece.first_new_page)
         ]
+        self._enter(self._page_table, entries)
+        self._enter(self._window_table, [(slot * width + index, page) for slot, index, page in step.window_pages])
+        self._enter(self._slot_states, step.slot_states)
+
+    def _enter(self, table: Tensor, entries: list[tuple[int, int]]) -> None:
         if entries:
-            places, pages = self._upload(entries).unbind(1)
-            self._page_table.view(-1).index_copy_(0, places.long(), pages)
+            places, values = self._upload(entries).unbind(1)
+            table.view(-1).index_copy_(0, places.long(), values)
 
     def columns(self, pieces: list[Piece]) -> Tensor:
         """[3, rows or a few more]: the tokens, their positions and their slots."""
@@ -76,6 +83,8 @@ class BatchBuilder:
             positions=positions,
             slots=slots,
             page_table=self._page_table,
+            window_table=self._window_table,
+            slot_states=self._slot_states,
             single_rows=single_rows,
             chunk_edges=self._upload(edges),
             longest_chunk=max(chunks, default=0),

@@ -6,7 +6,7 @@ from itertools import count
 
 import torch
 
-from tplocal.core.engine.arena import allocate_caches, allocate_weights
+from tplocal.core.engine.arena import allocate_weights
 from tplocal.core.engine.batching import Uploader
 from tplocal.core.engine.group import Group
 from tplocal.core.engine.loader import load_weights
@@ -15,7 +15,6 @@ from tplocal.core.engine.preflight import check_collectives, choose_kernels, ope
 from tplocal.core.engine.runner import Runner
 from tplocal.core.engine.sampler import Row, Sampler
 from tplocal.core.kernels import plain
-from tplocal.core.layers.decoder import Decoder
 from tplocal.core.layers.parts import Parts
 from tplocal.core.messages import Assignment, Progress, Report
 from tplocal.core.sampling import Sampling
@@ -50,10 +49,8 @@ class Engine:
 
         report(Progress("warming up"))
         self._release_cached_memory()
-        caches = allocate_caches(model, shard, capacity.pages, dtype, device)
-        decoder = Decoder(Parts(self._weights, kernels, self.group), model, shard, caches, capacity.context)
         upload = Uploader(device, assignment.pinned_memory)
-        self.runner = Runner(assignment, decoder, self.group, upload)
+        self.runner = Runner(assignment, Parts(self._weights, kernels, self.group), upload)
         self.sampler = Sampler(capacity.max_batch if assignment.rank == 0 else 0, model.vocabulary, upload)
         if device.type == "cuda":
             self._warm_up(graphs)

@@ -1,5 +1,6 @@
 """Fill a rank's weights from the checkpoint, reading only its slices, a bounded block at a time."""
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -66,7 +67,7 @@ def _read(assignment: Assignment, reader: TensorReader, weights: Weights, report
 
 def _copies(reader: TensorReader, prefix: str, weight: DenseWeight, tensor: Tensor) -> Iterator[_Job]:
     def copy(part: Slice, start: int, target: Tensor) -> None:
-        columns = part.along(1) if len(part.shape) > 1 else Span(0, 1)
+        columns = part.along(1) if len(part.shape) == 2 else Span(0, math.prod(part.shape[1:]))
         target.copy_(reader.read(prefix + part.name, Span(start, start + len(target)), columns).view(target.shape))
 
     slices = weight.slices
@@ -88,7 +89,7 @@ def _repackings(reader: TensorReader, prefix: str, weight: PackedWeight, matrix:
 def _randomise(weights: Weights, seed: int) -> None:
     torch.manual_seed(seed)
     for name, weight in weights.tensors.items():
-        if name.endswith(".scale"):
+        if name.endswith((".scale", ".scalar", ".expert_scales")):
             weight.fill_(1)
         elif weight.is_floating_point():
             weight.normal_(std=0.02)
@@ -96,7 +97,7 @@ def _randomise(weights: Weights, seed: int) -> None:
         matrix.codes.random_(-(2**15), 2**15)
         if matrix.code == "fp8":
             matrix.codes.bitwise_and_(~0x0101)  # no NaN
-        matrix.scales.fill_(0.004 if matrix.code == "int4" else 0.0002)
+        matrix.scales.fill_({"int4": 0.004, "fp4": 120}.get(matrix.code, 0.0002))
         if matrix.zeros is not None:
             matrix.zeros.fill_(0x87 if matrix.code == "int4" else 0x80)
         if matrix.groups is not None and matrix.tables is not None:

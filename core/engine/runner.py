@@ -6,11 +6,12 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from tplocal.core.engine.arena import allocate_caches
 from tplocal.core.engine.batching import BatchBuilder, Uploader
 from tplocal.core.engine.graphs import DecodeGraphs
-from tplocal.core.engine.group import Group
 from tplocal.core.kernels.interface import Batch
 from tplocal.core.layers.decoder import Decoder
+from tplocal.core.layers.parts import Parts
 from tplocal.core.messages import LAST_SAMPLED, Assignment, Piece, Step
 
 # Takes a slot, a position, and the logits from that position on.
@@ -18,10 +19,13 @@ Score = Callable[[int, int, Tensor], None]
 
 
 class Runner:
-    def __init__(self, assignment: Assignment, decoder: Decoder, group: Group, upload: Uploader) -> None:
+    def __init__(self, assignment: Assignment, parts: Parts, upload: Uploader) -> None:
+        model, shard, group = assignment.model, assignment.shard, parts.group
         self._capacity = assignment.capacity
+        caches = allocate_caches(model, shard, self._capacity, getattr(torch, assignment.dtype), group.device)
+        self._states = caches.states
         self._vocabulary_sizes = assignment.vocabulary_sizes
-        self._decoder = decoder
+        self._decoder = Decoder(parts, model, shard, caches.layers, self._capacity.context)
         self._group = group
         self._upload = upload
         self._builder = BatchBuilder(self._capacity, upload)
@@ -31,7 +35,9 @@ class Runner:
     def logits(self, step: Step, score: Score | None = None) -> Tensor | None:
         """A row for each piece that samples. On a GPU this only queues the work."""
         pieces = step.pieces
-        self._builder.add_pages(pieces)
+        self._builder.update_tables(step)
+        for source, target in step.state_copies:
+            self._states[target] = self._states[source]
         if self._graphs and all(len(piece.tokens) == 1 and piece.samples for piece in pieces):
             return self._graphs.replay(pieces)
         hidden_states = self._hidden_states(self._builder.batch(pieces, self._builder.columns(pieces)))

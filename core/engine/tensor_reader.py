@@ -22,7 +22,7 @@ _DTYPES = {
     "F64": torch.float64,
     "I64": torch.int64,
     "I32": torch.int32,
-    **dict.fromkeys(("I8", "F8_E4M3", "F8_E8M0"), torch.uint8),
+    **dict.fromkeys(("I8", "U8", "F8_E4M3", "F8_E8M0"), torch.uint8),
 }
 
 
@@ -57,26 +57,24 @@ class TensorReader:
                 whole = self._mapped.tensor(stored).reshape(self.shape(name))
             copy_out(whole[rows.start : rows.stop, columns.start : columns.stop], raw.view(whole.dtype))
         else:
-            stride = self.row_bytes(name)
-            _read_runs(
-                Path(stored.path), stored.offset + rows.start * stride + columns.start * dtype.itemsize, stride, raw
-            )
+            strides = stored.strides or (self.shape(name)[1], 1)
+            offset = stored.offset + (rows.start * strides[0] + columns.start * strides[1]) * dtype.itemsize
+            _read_strided(Path(stored.path), offset, strides, raw.view(dtype))
         return raw.view(dtype)
 
 
-def _read_runs(path: Path, offset: int, stride: int, raw: Tensor) -> None:
-    """Each row of `raw` from its own place in the file, `stride` bytes after the last."""
-    rows, run_bytes = raw.shape
-    extent = (rows - 1) * stride + run_bytes
+def _read_strided(path: Path, offset: int, strides: tuple[int, int], target: Tensor) -> None:
+    rows, columns = target.shape
+    extent = ((rows - 1) * strides[0] + (columns - 1) * strides[1] + 1) * target.element_size()
     with path.open("rb") as file:
         if os.fstat(file.fileno()).st_size < offset + extent:
             raise damaged(path, "became shorter after it was checked")
-        if run_bytes == stride:
+        if strides == (columns, 1):
             file.seek(offset)
-            if file.readinto(raw.view(-1).numpy().data) != extent:
+            if file.readinto(target.view(-1).view(torch.uint8).numpy().data) != extent:
                 raise damaged(path, "ended while it was being read")
             return
         # Columns: a read for each row would be slow, and a mapping touches only the pages it needs.
         lead = offset % mmap.ALLOCATIONGRANULARITY
         with mmap.mmap(file.fileno(), lead + extent, offset=offset - lead, access=mmap.ACCESS_COPY) as view:
-            raw.copy_(torch.frombuffer(view, dtype=torch.uint8, offset=lead).as_strided(raw.shape, (stride, 1)))
+            target.copy_(torch.frombuffer(view, dtype=target.dtype, offset=lead).as_strided(target.shape, strides))

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
+from msgspec.structs import replace
+
 from tplocal.core.families.config import Config, NotNativeError
 from tplocal.core.families.description import Activation, Attention, Cut, Linear, Mlp, Norm, Projection, Width
 from tplocal.core.families.rope import Rope
@@ -56,9 +58,11 @@ def attention(
     out: str = "o_proj",
     qkv_bias: bool = False,
     out_bias: bool = False,
-    head_norm_eps: float | None = None,
+    head_norm: Norm | None = None,
     alibi: bool = False,
+    gated: bool = False,
 ) -> Attention:
+    """`head_norm` is given any name, and serves for both queries and keys."""
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads", most=4096)
     kv_heads = config.count("num_key_value_heads", heads)
     if heads % kv_heads:
@@ -69,14 +73,15 @@ def attention(
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        qkv=stacked(names, [("query_heads", heads, head_dim), key_value, key_value], hidden, qkv_bias),
+        qkv=stacked(names, [("query_heads", heads, head_dim * (1 + gated)), key_value, key_value], hidden, qkv_bias),
         out=Linear(
             (Projection(f"self_attn.{out}", hidden, heads * head_dim, Cut(1, "query_heads", head_dim)),), out_bias
         ),
         rope=rope,
         alibi=alibi,
-        query_norm=Norm("self_attn.q_norm", head_dim, head_norm_eps) if head_norm_eps else None,
-        key_norm=Norm("self_attn.k_norm", head_dim, head_norm_eps) if head_norm_eps else None,
+        gated=gated,
+        query_norm=head_norm and replace(head_norm, name="self_attn.q_norm"),
+        key_norm=head_norm and replace(head_norm, name="self_attn.k_norm"),
     )
 
 
@@ -104,12 +109,22 @@ def read_windows(config: Config, sliding: Sequence[int], default: int | None = 4
 
     An absent `sliding_window` takes the default; a null one means none.
     """
-    count = config.layer_count()
     if config.values.get("sliding_window", default) is None:
-        return [None] * count
-    known = ("full_attention", "sliding_attention")
-    kinds = config.get("layer_types", [known[index in sliding] for index in range(count)])
-    if not isinstance(kinds, list) or len(kinds) != count or any(kind not in known for kind in kinds):
-        raise config.invalid("layer_types", f"a list of {count} entries, each {' or '.join(known)}")
+        return [None] * config.layer_count()
     window = config.count("sliding_window", default)
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    return [window if slides else None for slides in layers_of_kind(config, "sliding_attention", sliding)]
+
+
+def layers_of_kind(config: Config, kind: str, usual: Sequence[int]) -> list[bool]:
+    """For each layer, whether it is of that kind and not full attention. `usual` holds without `layer_types`."""
+    count, known = config.layer_count(), ("full_attention", kind)
+    kinds = config.get("layer_types", [known[index in usual] for index in range(count)])
+    if not isinstance(kinds, list) or len(kinds) != count or any(each not in known for each in kinds):
+        raise config.invalid("layer_types", f"a list of {count} entries, each {' or '.join(known)}")
+    return [each == kind for each in kinds]
+
+
+def all_but_every(config: Config, key: str, default: int) -> list[int]:
+    """The layers that are left when every n-th has full attention."""
+    period = config.count(key, default)
+    return [index for index in range(config.layer_count()) if (index + 1) % period]

@@ -14,6 +14,9 @@ class Config:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        return Config({**self.values, **{key: self.get(key, value) for key, value in defaults.items()}})
+
     def invalid(self, key: str, expected: str) -> InputError:
         found = "missing" if self.values.get(key) is None else repr(self.values[key])[:60]
         return InputError(

@@ -13,7 +13,9 @@ from tplocal.core.families.rope import Rope
 from tplocal.core.settings import Dtype
 
 Width = Literal["vocabulary", "query_heads", "kv_heads", "channels", "expert_channels"]
-Activation = Literal["silu", "gelu_tanh", "relu"]
+# `clamped_swiglu` is gpt-oss's, and exists only gated. kernels/plain/pointwise.py spells it out.
+Activation = Literal["silu", "gelu_tanh", "relu", "clamped_swiglu"]
+SWIGLU_LIMIT, SWIGLU_SLOPE = 7.0, 1.702
 
 
 class Cut(Struct, frozen=True):
@@ -27,7 +29,8 @@ class Cut(Struct, frozen=True):
 
 # Packed weights are cut along their inputs at multiples of this, at the finest.
 PACKED_UNIT = 16
-Code = Literal["int4", "int8", "fp8"]
+Code = Literal["int4", "int8", "fp4", "fp8"]
+CODE_BITS: dict[Code, int] = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8}
 # How a checkpoint stores a packed matrix. `dense` is an ordinary one, which is quantised as it is loaded.
 Source = Literal["awq", "gptq", "gptq_v2", "compressed", "bytes", "bytes_inv", "dense"]
 
@@ -41,11 +44,11 @@ class Packed(Struct, frozen=True, kw_only=True):
     row_block: int = 1
     zeros: bool = False  # without them, an integer's zero is the middle of its range
     scattered: bool = False  # a table says which group each input is in
-    scale_dtype: Dtype = "float16"
+    scale_dtype: Dtype | Literal["uint8"] = "float16"  # a byte stands for 2 ** (byte - 127)
 
     @property
     def bits(self) -> int:
-        return 4 if self.code == "int4" else 8
+        return CODE_BITS[self.code]
 
 
 class Projection(Struct, frozen=True):
@@ -56,6 +59,15 @@ class Projection(Struct, frozen=True):
     inputs: int
     cut: Cut | None = None
     packed: Packed | None = None  # otherwise it is kept in the dtype of the computation
+    delicate: bool = False  # small, and harmed by rounding, so it is not quantised while loading
+
+
+class Parameter(Struct, frozen=True):
+    """A small tensor that is no linear module, under its full name. It is kept in float32."""
+
+    name: str
+    shape: tuple[int, ...]
+    cut: Cut | None = None
 
 
 class Linear(Struct, frozen=True):
@@ -76,6 +88,8 @@ class Norm(Struct, frozen=True):
     size: int
     eps: float
     centred: bool = False  # LayerNorm, with a bias, instead of RMSNorm
+    offset: float = 0.0  # added to the stored scale
+    stored_as: str = "weight"
 
 
 class Attention(Struct, frozen=True, kw_only=True, tag=True):
@@ -89,6 +103,51 @@ class Attention(Struct, frozen=True, kw_only=True, tag=True):
     window: int | None = None  # counts the token itself
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    normalises_values: bool = False  # as the keys, but without a scale
+    scale: float | None = None  # of the scores; usually 1 / sqrt(head_dim)
+    gated: bool = False  # each query is followed by a gate, whose sigmoid scales that head's result
+    sinks: Parameter | None = None  # for each head, the score of a key whose value is zero
+    keys_as_values: bool = False  # one projection gives both
+    cache_of: int | None = None  # it projects only queries, and reads that earlier layer's keys and values
+
+    @property
+    def max_ranks(self) -> int:
+        return self.heads
+
+    @property
+    def linears(self) -> dict[str, Linear]:
+        return {"qkv": self.qkv, "out": self.out}
+
+
+class DeltaNet(Struct, frozen=True, kw_only=True, tag=True):
+    """Gated DeltaNet. It is dealt out by key head, under the width `kv_heads`, each with its value heads."""
+
+    heads: int  # of values
+    kv_heads: int  # of queries and keys
+    key_dim: int
+    value_dim: int
+    qkvz: Linear  # z gates the result
+    gates: Linear  # for each value head, how much is written; then how much decays
+    interleaved: bool  # the outputs of both come key head by key head, and not part by part
+    convolution: tuple[Parameter, ...]  # of queries, keys and values, each [channels, 1, taps]
+    log_rates: Parameter
+    step_biases: Parameter
+    norm: Norm
+    out: Linear
+
+    @property
+    def max_ranks(self) -> int:
+        return self.kv_heads
+
+    @property
+    def linears(self) -> dict[str, Linear]:
+        return {"qkvz": self.qkvz, "gates": self.gates, "out": self.out}
+
+    def state_shapes(self, key_heads: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """What a sequence keeps, in float32: a matrix for each value head, and the convolution's latest inputs."""
+        heads = key_heads * self.heads // self.kv_heads
+        channels = 2 * key_heads * self.key_dim + heads * self.value_dim
+        return (heads, self.key_dim, self.value_dim), (self.convolution[0].shape[-1], channels)
 
 
 class Mlp(Struct, frozen=True, kw_only=True, tag=True):
@@ -111,6 +170,16 @@ class Mlp(Struct, frozen=True, kw_only=True, tag=True):
         return self.channels // PACKED_UNIT if self.packed else self.channels
 
 
+class Branches(Struct, frozen=True, kw_only=True):
+    """Gemma 4 keeps the router, the experts and the shared MLP apart, each with norms of its own."""
+
+    router_norm: Norm
+    experts_norm: Norm
+    experts_out_norm: Norm
+    shared_out_norm: Norm
+    expert_scales: Parameter
+
+
 class Mixture(Struct, frozen=True, kw_only=True, tag=True):
     """Every rank holds a slice of every expert, so the work stays level whichever are chosen."""
 
@@ -118,13 +187,31 @@ class Mixture(Struct, frozen=True, kw_only=True, tag=True):
     chosen: int
     renormalise: bool  # the chosen experts' probabilities are scaled to sum to 1
     router: Linear
-    expert: Mlp  # gated and without biases; its names are formatted with the expert's index
+    expert: Mlp  # gated; its names are formatted with the expert's index
     shared: Mlp | None = None
     shared_gate: Linear | None = None  # its sigmoid scales the shared expert
+    branches: Branches | None = None
 
 
-TokenMixer = Attention
+TokenMixer = Attention | DeltaNet
 ChannelMixer = Mlp | Mixture
+
+
+class SideInput(Struct, frozen=True):
+    """A third update of the residual stream, from the layer's own columns of the `SideTable`."""
+
+    gate: Linear
+    activation: Activation
+    projection: Linear
+    norm: Norm
+
+
+class SideTable(Struct, frozen=True):
+    """A second embedding, with columns for every layer. A projection of the first one is added to it."""
+
+    table: Linear
+    projection: Linear
+    norm: Norm  # of one layer's columns
 
 
 class Layer(Struct, frozen=True, cache_hash=True):
@@ -132,6 +219,11 @@ class Layer(Struct, frozen=True, cache_hash=True):
     token_mixer: TokenMixer
     channel_norm: Norm
     channel_mixer: ChannelMixer
+    # These normalise a mixer's result before it is added.
+    token_out_norm: Norm | None = None
+    channel_out_norm: Norm | None = None
+    side_input: SideInput | None = None
+    scalar: Parameter | None = None  # multiplies the residual stream at the layer's end
 
     @property
     def mlps(self) -> dict[Width, Mlp]:
@@ -152,21 +244,36 @@ class ModelDescription(Struct, frozen=True, kw_only=True, tag=True):
     hidden: int
     vocabulary: int
     embedding: Linear
+    embedding_scale: float = 1.0
     positions: LearnedPositions | None = None
+    side_table: SideTable | None = None
     layer_prefix: str  # formatted with the layer's index
     layers: tuple[Layer, ...]
     final_norm: Norm
     head: Linear | None  # None when tied to the embedding
+    logit_cap: float | None = None  # logits approach it along a tanh
     native_context: int  # up to here, results do not depend on the context that was planned
     max_context: int
     dtype: Dtype | None
     quantisation: str = ""  # its name, if any weight is packed
     fp8_cache: bool = False
+    overflows_float16: bool = False
+    multimodal: bool = False  # this is the text model of a checkpoint that has more
+
+    @property
+    def window(self) -> int:
+        """The longest of the sliding layers' windows, or 0."""
+        return max(getattr(layer.token_mixer, "window", 0) or 0 for layer in self.layers)
+
+    @property
+    def recurrent(self) -> bool:
+        return any(isinstance(layer.token_mixer, DeltaNet) for layer in self.layers)
 
     @property
     def max_ranks(self) -> int:
         """Every rank needs at least one unit of every width."""
         narrowest = (
-            min(layer.token_mixer.heads, *(mlp.max_ranks for mlp in layer.mlps.values())) for layer in set(self.layers)
+            min(layer.token_mixer.max_ranks, *(mlp.max_ranks for mlp in layer.mlps.values()))
+            for layer in set(self.layers)
         )
         return min(self.vocabulary, *narrowest)

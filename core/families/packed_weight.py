@@ -86,7 +86,7 @@ def stored_tensors(packed: Packed, outputs: int, inputs: int) -> dict[str, Expec
     blocks = ceil_div(outputs, packed.row_block), groups
     # One scale for a whole matrix is loaded as one for each row.
     shapes: tuple[tuple[int, ...], ...] = (blocks, (outputs,), (1,), (1, 1), ()) if packed.group is None else (blocks,)
-    scales = Expected(shapes, (*_FLOATS, "F8_E8M0"))
+    scales = Expected(shapes, ("U8",) if packed.scale_dtype == "uint8" else (*_FLOATS, "F8_E8M0"))
     if packed.source == "compressed":
         tensors = {"weight_packed": words(outputs, packed_inputs), "weight_scale": scales}
         tensors |= {"weight_zero_point": words(packed_outputs, groups)} if packed.zeros else {}

@@ -37,7 +37,7 @@ def unsupported_quantisation(what: str) -> InputError:
 def _can_be_cut(projection: Projection) -> bool:
     cut = projection.cut
     # Channels are dealt out in suitable units, but heads only whole.
-    heads_suit = not (cut and cut.axis == 1 and cut.width == "query_heads" and cut.size % PACKED_UNIT)
+    heads_suit = not (cut and cut.axis == 1 and cut.width.endswith("heads") and cut.size % PACKED_UNIT)
     return heads_suit and projection.inputs % PACKED_UNIT == 0
 
 
@@ -76,11 +76,18 @@ def with_packing(model: ModelDescription, name: str, choose: Choose) -> ModelDes
         )
 
     def layer(index: int, old: Layer) -> Layer:
-        prefix, attention, channels = model.layer_prefix.format(index), old.token_mixer, old.channel_mixer
+        prefix, tokens, channels, side = (
+            model.layer_prefix.format(index),
+            old.token_mixer,
+            old.channel_mixer,
+            old.side_input,
+        )
         return replace(
             old,
-            token_mixer=replace(attention, qkv=linear(prefix, attention.qkv), out=linear(prefix, attention.out)),
+            token_mixer=replace(tokens, **{role: linear(prefix, each) for role, each in tokens.linears.items()}),
             channel_mixer=mlp(prefix, channels) if isinstance(channels, Mlp) else mixture(prefix, channels),
+            side_input=side
+            and replace(side, gate=linear(prefix, side.gate), projection=linear(prefix, side.projection)),
         )
 
     head = model.head and linear("", model.head)
@@ -89,7 +96,8 @@ def with_packing(model: ModelDescription, name: str, choose: Choose) -> ModelDes
     # Equal layers become one object, so that the planner's caches find them without comparing them.
     distinct: dict[Layer, Layer] = {}
     layers = (distinct.setdefault(new := layer(index, old), new) for index, old in enumerate(model.layers))
-    return replace(model, layers=tuple(layers), head=head, quantisation=name)
+    table = model.side_table and replace(model.side_table, projection=linear("", model.side_table.projection))
+    return replace(model, layers=tuple(layers), head=head, side_table=table, quantisation=name)
 
 
 def quantised_while_loading(model: ModelDescription, code: Literal["fp8", "int4"]) -> ModelDescription:
@@ -102,6 +110,6 @@ def quantised_while_loading(model: ModelDescription, code: Literal["fp8", "int4"
     def choose(name: str, projection: Projection) -> Packed | None:
         width = projection.cut.width if projection.cut else "vocabulary"
         kept = width == "vocabulary" or (width == "expert_channels" and odd_experts) or not _can_be_cut(projection)
-        return None if kept else _WHILE_LOADING[code]
+        return None if kept or projection.delicate else _WHILE_LOADING[code]
 
     return with_packing(model, code, choose)

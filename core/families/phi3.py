@@ -4,15 +4,13 @@ from tplocal.core.families.blocks import attention, gated_mlp, read_head_dim, re
 from tplocal.core.families.config import Config
 from tplocal.core.families.description import ModelDescription
 from tplocal.core.families.llama import llama_like
-from tplocal.core.families.rope import read_rope
+from tplocal.core.families.rope import read_rope, turning_share
 
 
 def describe_phi3(config: Config) -> ModelDescription:
     context, head_dim = config.count("max_position_embeddings", 4096), read_head_dim(config)
     scaling = config.section("rope_scaling") or config.section("rope_parameters")
-    rotated = Config(scaling).number("partial_rotary_factor", config.get("partial_rotary_factor", 1.0))
-    if rotated > 1:
-        raise config.invalid("partial_rotary_factor", "at most 1")
+    rotated = turning_share(config)
     # Early releases have two other names for longrope.
     if scaling.get("rope_type", scaling.get("type")) in ("su", "yarn"):
         config = Config({**config.values, "rope_scaling": scaling | {"rope_type": "longrope"}})

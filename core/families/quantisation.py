@@ -18,6 +18,8 @@ _OTHER_METHODS = {
     "modelopt": "NVIDIA ModelOpt (NVFP4 or its FP8)",
     "mxfp4": "MXFP4",
 }
+# Once checkpoint/fused_experts.py has taken them apart, gpt-oss's blocks lie as compressed-tensors' words do.
+_MXFP4 = Packed(code="fp4", source="compressed", group=32, scale_dtype="uint8")
 _AUTO_ROUND_SOURCES: dict[str, Source] = {
     "auto_round": "gptq_v2",
     "auto_round:gptqmodel": "gptq_v2",
@@ -49,6 +51,8 @@ def read_scheme(config: Config) -> Scheme | None:
     method = str(settings.get("quant_method", "")).lower().removeprefix("intel/")
     if method == "compressed-tensors":
         return _compressed_tensors(settings, config)
+    if method == "mxfp4" and config.get("model_type") == "gpt_oss":
+        return Scheme("MXFP4", lambda name: _MXFP4 if ".experts." in name else None, lambda name, each: False)
     if method in _READERS:
         return _READERS[method](settings)
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):

@@ -6,7 +6,15 @@ from msgspec.structs import replace
 
 from tplocal.core.families.blocks import attention, gated_mlp, read_head_dim, read_windows
 from tplocal.core.families.config import Config
-from tplocal.core.families.description import Attention, ChannelMixer, Linear, Mixture, ModelDescription, Projection
+from tplocal.core.families.description import (
+    Attention,
+    ChannelMixer,
+    Linear,
+    Mixture,
+    ModelDescription,
+    Norm,
+    Projection,
+)
 from tplocal.core.families.llama import llama_like
 from tplocal.core.families.mixture import mixture
 from tplocal.core.families.rope import read_rope
@@ -21,17 +29,12 @@ def describe_qwen3(config: Config) -> ModelDescription:
 
 
 def describe_qwen2_moe(config: Config) -> ModelDescription:
-    experts = replace(
-        _experts(config),
-        shared=gated_mlp(config, "shared_expert_intermediate_size", prefix="mlp.shared_expert."),
-        shared_gate=Linear((Projection("mlp.shared_expert_gate", 1, config.count("hidden_size")),)),
-    )
     sliding = range(0, _upper_layers(config).start, 2)
-    return _describe(config, _qwen2_attention(config), _sparse_or_dense(config, experts), sliding)
+    return _describe(config, _qwen2_attention(config), sparse_or_dense(config, experts_and_shared(config)), sliding)
 
 
 def describe_qwen3_moe(config: Config) -> ModelDescription:
-    mixers = _sparse_or_dense(config, _experts(config))
+    mixers = sparse_or_dense(config, _experts(config))
     return _describe(config, _qwen3_attention(config, None), mixers, range(config.layer_count()))
 
 
@@ -60,7 +63,7 @@ def _qwen2_attention(config: Config) -> Attention:
 def _qwen3_attention(config: Config, default_head_dim: int | None) -> Attention:
     head_dim, bias = read_head_dim(config, default_head_dim), config.flag("attention_bias")
     rope, eps = read_rope(config, head_dim, _context(config)), config.number("rms_norm_eps", 1e-6)
-    return attention(config, head_dim, rope, qkv_bias=bias, out_bias=bias, head_norm_eps=eps)
+    return attention(config, head_dim, rope, qkv_bias=bias, out_bias=bias, head_norm=Norm("", head_dim, eps))
 
 
 def _experts(config: Config) -> Mixture:
@@ -68,7 +71,15 @@ def _experts(config: Config) -> Mixture:
     return mixture(config, "mlp.gate", expert, renormalise=config.flag("norm_topk_prob"))
 
 
-def _sparse_or_dense(config: Config, experts: Mixture) -> list[ChannelMixer]:
+def experts_and_shared(config: Config) -> Mixture:
+    return replace(
+        _experts(config),
+        shared=gated_mlp(config, "shared_expert_intermediate_size", prefix="mlp.shared_expert."),
+        shared_gate=Linear((Projection("mlp.shared_expert_gate", 1, config.count("hidden_size")),)),
+    )
+
+
+def sparse_or_dense(config: Config, experts: Mixture) -> list[ChannelMixer]:
     step, dense = config.count("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
     if not isinstance(dense, list):
         raise config.invalid("mlp_only_layers", "a list of layers")

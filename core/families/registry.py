@@ -8,18 +8,27 @@ from tplocal.core.families.baichuan import describe_baichuan
 from tplocal.core.families.config import Config, NotNativeError
 from tplocal.core.families.description import ModelDescription
 from tplocal.core.families.foreign import ForeignModel, describe_foreign
+from tplocal.core.families.gemma3 import describe_gemma3
+from tplocal.core.families.gemma4 import describe_gemma4, describe_gemma4_unified
+from tplocal.core.families.gpt_oss import describe_gpt_oss
 from tplocal.core.families.llama import describe_llama
 from tplocal.core.families.mistral import describe_mistral, describe_mixtral
+from tplocal.core.families.multimodal import describe_text_model
 from tplocal.core.families.opt import describe_opt
 from tplocal.core.families.packing import with_packing
 from tplocal.core.families.phi3 import describe_phi3
 from tplocal.core.families.quantisation import read_scheme
 from tplocal.core.families.qwen import describe_qwen2, describe_qwen2_moe, describe_qwen3, describe_qwen3_moe
+from tplocal.core.families.qwen_hybrid import describe_qwen3_5, describe_qwen3_5_moe, describe_qwen3_next
 
 Model = ModelDescription | ForeignModel
 
 FAMILIES: dict[str, Callable[[Config], ModelDescription]] = {
     "baichuan": describe_baichuan,
+    "gemma3": describe_gemma3,
+    "gemma4": describe_gemma4,
+    "gemma4_unified": describe_gemma4_unified,
+    "gpt_oss": describe_gpt_oss,
     "llama": describe_llama,
     "mistral": describe_mistral,
     "mixtral": describe_mixtral,
@@ -29,6 +38,9 @@ FAMILIES: dict[str, Callable[[Config], ModelDescription]] = {
     "qwen2_moe": describe_qwen2_moe,
     "qwen3": describe_qwen3,
     "qwen3_moe": describe_qwen3_moe,
+    "qwen3_next": describe_qwen3_next,
+    "qwen3_5": describe_qwen3_5,
+    "qwen3_5_moe": describe_qwen3_5_moe,
 }
 
 
@@ -39,9 +51,9 @@ def describe(values: Mapping[str, Any]) -> Model:
         raise config.invalid("model_type", "the name of an architecture")
     scheme = read_scheme(config)
     try:
-        if model_type not in FAMILIES:
+        if not (family := FAMILIES.get(model_type.removesuffix("_text"))):
             raise NotNativeError(f"the architecture {model_type!r}")
-        model = FAMILIES[model_type](config)
+        model = describe_text_model(family, config)
         return with_packing(model, scheme.name, scheme.choose) if scheme else model
     except NotNativeError as unusual:
         if scheme:

@@ -38,7 +38,12 @@ class LongScaling(Struct, frozen=True, tag=True):
     long_factors: tuple[float, ...]
 
 
-Scaling = LinearScaling | DynamicScaling | Llama3Scaling | YarnScaling | LongScaling
+class ProportionalScaling(Struct, frozen=True, tag=True):
+    factor: float
+    turning_pairs: int  # the slower ones stand still
+
+
+Scaling = LinearScaling | DynamicScaling | Llama3Scaling | YarnScaling | LongScaling | ProportionalScaling
 
 
 class Rope(Struct, frozen=True):
@@ -60,6 +65,14 @@ class Rope(Struct, frozen=True):
         return stated, stated
 
 
+def turning_share(config: Config, default: float = 1.0) -> float:
+    """Of a head's channels."""
+    rope = Config(config.section("rope_parameters") | config.section("rope_scaling"))
+    if (share := rope.number("partial_rotary_factor", config.get("partial_rotary_factor", default))) > 1:
+        raise rope.invalid("partial_rotary_factor", "at most 1")
+    return share
+
+
 def read_rope(config: Config, dim: int, stated_context: int, default_theta: float = 10_000.0) -> Rope:
     # As in transformers, `rope_scaling` wins: model cards tell users to add that key by hand.
     modern = config.section("rope_parameters")
@@ -78,6 +91,10 @@ def read_rope(config: Config, dim: int, stated_context: int, default_theta: floa
             return Rope(dim, theta)
         case "linear":
             return Rope(dim, theta, LinearScaling(rope.number("factor")))
+        case "proportional":
+            return Rope(
+                dim, theta, ProportionalScaling(rope.number("factor", 1), int(turning_share(config) * dim) // 2)
+            )
         case "dynamic":
             return Rope(dim, theta, DynamicScaling(rope.number("factor"), stated_context))
         case "llama3":
@@ -95,7 +112,7 @@ def read_rope(config: Config, dim: int, stated_context: int, default_theta: floa
             return Rope(dim, theta, LongScaling(trained, *factors), rope.number("attention_factor", amplitude))
     raise InputError(
         f"The model uses the RoPE scaling {kind!r}, which tplocal does not implement.",
-        "The supported kinds are default, linear, dynamic, llama3, yarn and longrope.",
+        "The supported kinds are default, linear, dynamic, llama3, yarn, longrope and proportional.",
         code="unsupported-model",
     )
 

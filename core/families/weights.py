@@ -5,18 +5,29 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from tplocal.core.families.description import Cut, Layer, Linear, Mixture, Mlp, ModelDescription, Norm
+from tplocal.core.families.description import (
+    Attention,
+    Cut,
+    Layer,
+    Linear,
+    Mixture,
+    Mlp,
+    ModelDescription,
+    Norm,
+    Parameter,
+)
 from tplocal.core.families.packed_weight import CHUNK, Expected, PackedWeight
 from tplocal.core.families.shard import Shard, Slice, Span, Spans, Stack, whole_model
 
 
 class DenseWeight(Stack, frozen=True):
-    """One tensor in a rank's memory, in the dtype of the computation."""
+    """One tensor in a rank's memory, usually in the dtype of the computation."""
 
     unit_rows: bool = False
+    float32: bool = False
 
     def size_bytes(self, dtype_bytes: int) -> int:
-        return self.elements * dtype_bytes
+        return self.elements * (4 if self.float32 else dtype_bytes)
 
     def expected(self) -> dict[str, Expected]:
         return {part.name: Expected((part.shape,)) for part in self.slices}
@@ -90,8 +101,13 @@ def _layer_size(layer: Layer, widths: tuple[tuple[int, int], ...], dtype_bytes: 
 
 
 def _outer_weights(model: ModelDescription, spans: Spans) -> list[Weight]:
+    side: list[Weight] = []
+    if table := model.side_table:
+        side += _linear("side_table", table.table, spans) + _linear("side_projection", table.projection, spans)
+        side += _norm("side_norm", table.norm)
     return [
         *_linear("embedding", model.embedding, spans),
+        *side,
         *_linear("positions", model.positions.table if model.positions else None, spans),
         *_norm("final_norm", model.final_norm),
         *_linear("head", model.head, spans),
@@ -99,19 +115,32 @@ def _outer_weights(model: ModelDescription, spans: Spans) -> list[Weight]:
 
 
 def _token_weights(layer: Layer, spans: Spans) -> list[Weight]:
-    attention = layer.token_mixer
-    return [
-        *_norm("token_norm", layer.token_norm),
-        *_linear("qkv", attention.qkv, spans),
-        *_norm("query_norm", attention.query_norm),
-        *_norm("key_norm", attention.key_norm),
-        *_linear("out", attention.out, spans),
-    ]
+    mixer = layer.token_mixer
+    weights = _norm("token_norm", layer.token_norm) + _norm("token_out_norm", layer.token_out_norm)
+    for role, linear in mixer.linears.items():
+        weights += _linear(role, linear, spans)
+    if isinstance(mixer, Attention):
+        weights += _norm("query_norm", mixer.query_norm) + _norm("key_norm", mixer.key_norm)
+        return weights + _parameters("sinks", spans, mixer.sinks)
+    weights += _parameters("convolution", spans, *mixer.convolution) + _norm("head_norm", mixer.norm)
+    return (
+        weights
+        + _parameters("log_rates", spans, mixer.log_rates)
+        + _parameters("step_biases", spans, mixer.step_biases)
+    )
 
 
 def _channel_weights(layer: Layer, spans: Spans) -> list[Weight]:
     mixer, weights = layer.channel_mixer, _norm("channel_norm", layer.channel_norm)
+    weights += _norm("channel_out_norm", layer.channel_out_norm) + _parameters("scalar", spans, layer.scalar)
+    if side := layer.side_input:
+        weights += _linear("side_gate", side.gate, spans) + _linear("side_projection", side.projection, spans)
+        weights += _norm("side_norm", side.norm)
     if isinstance(mixer, Mixture):
+        if branches := mixer.branches:
+            for role in ("router_norm", "experts_norm", "experts_out_norm", "shared_out_norm"):
+                weights += _norm(role, getattr(branches, role))
+            weights += _parameters("expert_scales", spans, branches.expert_scales)
         weights += _linear("router", mixer.router, spans) + _linear("shared_gate", mixer.shared_gate, spans)
         weights += _linear("experts_up", mixer.expert.up, spans, mixer.experts)
         weights += _linear("experts_down", mixer.expert.down, spans, mixer.experts)
@@ -130,11 +159,16 @@ def _slice(name: str, shape: tuple[int, ...], cut: Cut | None = None, spans: Spa
 def _norm(role: str, norm: Norm | None) -> list[Weight]:
     if norm is None:
         return []
-    names = {"scale": "weight", "bias": "bias"} if norm.centred else {"scale": "weight"}
+    names = {"scale": norm.stored_as} | ({"bias": "bias"} if norm.centred else {})
     return [
         DenseWeight(f"{role}.{own}", (_slice(f"{norm.name}.{stored}", (norm.size,)),), 1)
         for own, stored in names.items()
     ]
+
+
+def _parameters(role: str, spans: Spans, *stacked: Parameter | None) -> list[Weight]:
+    parts = tuple(_slice(each.name, each.shape, each.cut, spans) for each in stacked if each)
+    return [DenseWeight(role, parts, 1, float32=True)] if parts else []
 
 
 def _matrices(role: str, linear: Linear, spans: Spans, experts: int) -> Iterator[Weight]:

@@ -8,6 +8,7 @@ from tplocal.core.families.packed_weight import CHUNK
 from tplocal.core.kernels.interface import PackedMatrix
 
 FP8_MAX = 448.0
+_FP4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
@@ -46,6 +47,8 @@ def decode_rows(matrix: PackedMatrix, start: int, stop: int) -> Tensor:
 
     if matrix.code == "fp8":
         weights = codes.view(torch.float8_e4m3fn).float()
+    elif matrix.code == "fp4":
+        weights = torch.tensor([*_FP4_SIZES, *(-size for size in _FP4_SIZES)], device=codes.device)[codes.int()]
     elif matrix.zeros is None:
         weights = codes.float().sub_(1 << matrix.bits - 1)
     else:
@@ -53,7 +56,12 @@ def decode_rows(matrix: PackedMatrix, start: int, stop: int) -> Tensor:
         if matrix.bits == 4:
             zeros = torch.stack((zeros & 15, zeros >> 4), dim=1).flatten(0, 1)
         weights = codes.float().sub_(for_each_input(zeros))
-    return weights.mul_(for_each_input(matrix.scales[:, rows // matrix.row_block].float()))
+    scales = matrix.scales[:, rows // matrix.row_block]
+    return weights.mul_(for_each_input(_powers_of_two(scales) if scales.dtype == torch.uint8 else scales.float()))
+
+
+def _powers_of_two(exponents: Tensor) -> Tensor:
+    return (exponents.int() << 23).view(torch.float32)
 
 
 def encode_heads(heads: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,5 +73,4 @@ def encode_heads(heads: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def decode_heads(codes: Tensor, exponents: Tensor, dtype: torch.dtype) -> Tensor:
-    scales = (exponents.int() << 23).view(torch.float32)
-    return codes.view(torch.float8_e4m3fn).float().mul_(scales[..., None]).to(dtype)
+    return codes.view(torch.float8_e4m3fn).float().mul_(_powers_of_two(exponents)[..., None]).to(dtype)

@@ -1,15 +1,18 @@
 """What the layers ask of a set of kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from tplocal.core.families.description import Activation, Code
+from tplocal.core.families.description import CODE_BITS, Activation, Code
 from tplocal.core.messages import Piece
 from tplocal.core.scheduling.pages import PAGE_TOKENS
+
+# DeltaNet's queries and keys are divided by the root of this plus their squared length.
+UNIT_EPS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,22 @@ class Batch:
     positions: Tensor
     slots: Tensor
     page_table: Tensor  # [slots, pages of one sequence]
+    window_table: Tensor  # the same for sliding layers, and valid only within the window
+    slot_states: Tensor  # [slots]: each one's recurrent state
     single_rows: int  # this many leading rows are each a whole piece
     chunk_edges: Tensor  # longer piece i has the rows from chunk_edges[i] up to chunk_edges[i + 1]
     longest_chunk: int
     pieces: list[Piece]  # read by the plain kernels only, so a CUDA graph does not depend on it
+
+    @cached_property
+    def sliding(self) -> "Batch":
+        """As a sliding layer sees it."""
+        return replace(self, page_table=self.window_table)
+
+    @cached_property
+    def piece_states(self) -> list[int]:
+        states = self.slot_states.tolist()
+        return [states[piece.slot] for piece in self.pieces]
 
     @cached_property
     def write_rows(self) -> Tensor:
@@ -55,6 +70,14 @@ class KvCache:
 
 
 @dataclass(frozen=True)
+class RecurrentState:
+    """One layer's part of every state, in float32. Only the first axis is not contiguous."""
+
+    matrices: Tensor  # [states, value heads, key size, value size]
+    recent: Tensor  # [states, taps, channels]: the convolution's input at position p is in row p % taps
+
+
+@dataclass(frozen=True)
 class PackedMatrix:
     """The weight at a row and an input is (code - zero) * scale.
 
@@ -67,7 +90,7 @@ class PackedMatrix:
     group: int  # a power of two, unless `groups` is given
     row_block: int
     codes: Tensor  # int16 [rows, words]
-    scales: Tensor  # [groups, rows / row_block]
+    scales: Tensor  # [groups, rows / row_block]; a uint8 stands for 2 ** (byte - 127)
     zeros: Tensor | None = None  # uint8 [groups, rows]; for 4 bits, two groups to a byte. Otherwise mid-range
     # For scattered groups: an input's group is groups[tables[row // table_rows], input].
     groups: Tensor | None = None
@@ -75,7 +98,7 @@ class PackedMatrix:
 
     @property
     def bits(self) -> int:
-        return 4 if self.code == "int4" else 8
+        return CODE_BITS[self.code]
 
     @property
     def table_rows(self) -> int:
@@ -87,6 +110,41 @@ class NormWeights:
     scale: Tensor
     eps: float
     bias: Tensor | None = None  # makes it a LayerNorm, which also subtracts the mean
+    offset: float = 0.0  # added to the scale, in float32
+
+
+class Heads(NamedTuple):
+    """Views of one product, each [rows, heads, head size]. A layer that reads another's cache has only queries."""
+
+    queries: Tensor
+    keys: Tensor | None
+    values: Tensor | None  # may be the keys themselves
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """All have the eps and the offset of the first."""
+
+    queries: NormWeights
+    keys: NormWeights | None
+    values: bool = False  # without a scale
+
+
+@dataclass(frozen=True)
+class Scoring:
+    scale: float
+    window: int | None = None
+    # At most one of these, in float32, with a number for each head.
+    slopes: Tensor | None = None  # ALiBi's
+    sinks: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class DeltaWeights:
+    convolution: Tensor  # [channels, taps]
+    log_rates: Tensor
+    step_biases: Tensor
+    norm: NormWeights
 
 
 @dataclass(frozen=True)
@@ -94,6 +152,8 @@ class Experts:
     up: Tensor  # [experts, 2 * channels, hidden]: the gate's rows, then the value's
     down: Tensor  # [experts, hidden, channels]
     activation: Activation
+    up_bias: Tensor | None = None  # flat, with one for each row of each expert
+    down_bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -104,6 +164,8 @@ class PackedExperts:
     up: PackedMatrix
     down: PackedMatrix
     activation: Activation
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
 
 class Kernels(Protocol):
@@ -118,23 +180,25 @@ class Kernels(Protocol):
         """If gated, activation(left half) * right half."""
 
     def rotate_and_store(
-        self,
-        qkv: Tensor,
-        batch: Batch,
-        cache: KvCache,
-        rope: Tensor | None,
-        norms: tuple[NormWeights, NormWeights] | None,
-    ) -> Tensor:
-        """Normalise and rotate queries and keys, store keys and values, and return the queries.
+        self, heads: Heads, batch: Batch, cache: KvCache, rope: Tensor | None, norms: HeadNorms | None
+    ) -> None:
+        """Normalise and rotate queries and keys. The queries change in place; keys and values go to the cache.
 
-        `qkv` is [rows, query heads + 2 * KV heads, head size] and may be overwritten.
         `rope` is [positions, the leading columns that turn] in float32: cosines, then sines.
         """
 
-    def attend(
-        self, queries: Tensor, batch: Batch, cache: KvCache, window: int | None, slopes: Tensor | None
+    def attend(self, queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring) -> Tensor:
+        """Causal attention over the cache, in the shape of `queries`."""
+
+    def delta_net(
+        self, qkvz: Tensor, gates: Tensor, batch: Batch, state: RecurrentState, weights: DeltaWeights
     ) -> Tensor:
-        """Causal attention over the cache, in the shape of `queries`. `slopes` are ALiBi's, one for each head."""
+        """Everything between the products. A piece at position 0 starts from zeros, whatever its state holds.
+
+        q, k and v pass a causal convolution and SiLU, and q and k are scaled to length 1. `gates` is b, then a.
+        For each token, a head's matrix S decays by exp(-exp(log_rate) * softplus(a + step_bias)) and then gains
+        outer(k, v - k S) * sigmoid(b). The result is norm(q S / sqrt(key size)) * silu(z).
+        """
 
     def route(self, logits: Tensor, count: int, renormalise: bool) -> tuple[Tensor, Tensor]:
         """Each row's likeliest experts in int32 and their probabilities in float32, both [rows, count]."""

@@ -45,6 +45,8 @@ def rank_environment(plan: Plan, rank: int) -> dict[str, str]:
             card.uuid for card in (plan.layout.gpus if plan.layout.layerwise else [gpu]) if card
         ),
         "CUDA_MODULE_LOADING": "LAZY",
+        # The packed kernels count on fused multiply-adds, which newer Tritons no longer make by default.
+        "TRITON_DEFAULT_FP_FUSION": "1",
         "OMP_NUM_THREADS": threads,
         "MKL_NUM_THREADS": threads,
         "OPENBLAS_NUM_THREADS": "1",

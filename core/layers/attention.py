@@ -4,7 +4,7 @@ from torch import Tensor
 
 from tplocal.core.families.description import Attention
 from tplocal.core.families.shard import Span
-from tplocal.core.kernels.interface import Batch, KvCache
+from tplocal.core.kernels.interface import Batch, HeadNorms, Heads, KvCache, Scoring
 from tplocal.core.layers.linear import build_linear
 from tplocal.core.layers.parts import Parts
 from tplocal.core.layers.positions import alibi_slopes
@@ -16,18 +16,30 @@ class AttentionMixer:
         self._attention = attention
         self._cache = cache
         self._rope = rope
+        self._heads = heads.size
         self._qkv = build_linear(parts, "qkv", attention.qkv)
         self._out = build_linear(parts, "out", attention.out)
-        self._slopes = None
+        slopes = None
         if attention.alibi:
-            self._slopes = alibi_slopes(attention.heads)[heads.start : heads.stop].to(cache.keys.device, copy=True)
+            slopes = alibi_slopes(attention.heads)[heads.start : heads.stop].to(cache.keys.device, copy=True)
+        sinks = parts.weight("sinks") if attention.sinks else None
+        self._scoring = Scoring(attention.scale or attention.head_dim**-0.5, attention.window, slopes, sinks)
         self._norms = None
-        if attention.query_norm and attention.key_norm:
-            self._norms = (parts.norm("query_norm", attention.query_norm), parts.norm("key_norm", attention.key_norm))
+        if attention.query_norm:
+            keys = parts.norm("key_norm", attention.key_norm) if attention.key_norm else None
+            self._norms = HeadNorms(parts.norm("query_norm", attention.query_norm), keys, attention.normalises_values)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """This rank's partial sum."""
-        qkv = self._qkv(x).unflatten(1, (-1, self._attention.head_dim))
-        queries = self._kernels.rotate_and_store(qkv, batch, self._cache, self._rope, self._norms)
-        attended = self._kernels.attend(queries, batch, self._cache, self._attention.window, self._slopes)
+        attention, batch = self._attention, batch.sliding if self._attention.window else batch
+        qkv = self._qkv(x).unflatten(1, (-1, attention.head_dim))
+        step, kv_heads = 1 + attention.gated, self._cache.keys.shape[1]
+        end = self._heads * step
+        heads = Heads(qkv[:, :end:step], None, None)
+        if attention.cache_of is None:
+            heads = Heads(heads.queries, qkv[:, end : end + kv_heads], qkv[:, -kv_heads:])
+        self._kernels.rotate_and_store(heads, batch, self._cache, self._rope, self._norms)
+        attended = self._kernels.attend(heads.queries, batch, self._cache, self._scoring)
+        if attention.gated:
+            attended *= qkv[:, 1:end:2].sigmoid()
         return self._out(attended.flatten(1))

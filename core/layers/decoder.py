@@ -1,57 +1,100 @@
 """The decoder. Every rank holds the whole residual stream; two all-reduces a layer keep it so."""
 
+from collections.abc import Callable, Mapping, Sequence
+
 from torch import Tensor
 
-from tplocal.core.families.description import Layer, ModelDescription
+from tplocal.core.families.description import Attention, DeltaNet, Layer, ModelDescription, SideInput, TokenMixer
+from tplocal.core.families.rope import Rope
 from tplocal.core.families.shard import Shard, Spans
-from tplocal.core.kernels.interface import Batch, KvCache
+from tplocal.core.kernels.interface import Batch, KvCache, RecurrentState
 from tplocal.core.layers.attention import AttentionMixer
+from tplocal.core.layers.delta_net import DeltaNetMixer
+from tplocal.core.layers.embedding import Embedding, SideInputs
 from tplocal.core.layers.linear import build_linear
 from tplocal.core.layers.mlp import build_channel_mixer
 from tplocal.core.layers.parts import Parts
 from tplocal.core.layers.positions import rotary_table
 
 
+def _token_mixer(
+    parts: Parts, mixer: TokenMixer, spans: Spans, cache: KvCache | RecurrentState, ropes: Mapping[Rope, Tensor]
+) -> Callable[[Tensor, Batch], Tensor]:
+    if isinstance(mixer, DeltaNet):
+        assert isinstance(cache, RecurrentState)
+        return DeltaNetMixer(parts, mixer, spans.kv_heads.size, cache)
+    assert isinstance(cache, KvCache)
+    return AttentionMixer(parts, mixer, spans.query_heads, cache, ropes[mixer.rope] if mixer.rope else None)
+
+
+def _side_update(parts: Parts, side: SideInput) -> Callable[[Tensor, Tensor], Tensor]:
+    gate, projection = (
+        build_linear(parts, "side_gate", side.gate),
+        build_linear(parts, "side_projection", side.projection),
+    )
+    norm = parts.normaliser("side_norm", side.norm)
+    return lambda x, inputs: norm(projection(parts.kernels.activate(gate(x), side.activation, False).mul_(inputs)))
+
+
 class _Block:
-    def __init__(self, parts: Parts, layer: Layer, spans: Spans, cache: KvCache, rope: Tensor | None) -> None:
-        self.token_norm = parts.norm("token_norm", layer.token_norm)
-        self.token_mixer = AttentionMixer(parts, layer.token_mixer, spans.query_heads, cache, rope)
-        self.channel_norm = parts.norm("channel_norm", layer.channel_norm)
-        self.channel_mixer = build_channel_mixer(parts, layer.channel_mixer)
+    def __init__(self, parts: Parts, layer: Layer, token_mixer: Callable[[Tensor, Batch], Tensor]) -> None:
+        self._add_norm, self._all_reduce = parts.kernels.add_norm, parts.group.all_reduce
+        self._token_norm = parts.norm("token_norm", layer.token_norm)
+        self._token_mixer = token_mixer
+        self._token_out_norm = parts.normaliser("token_out_norm", layer.token_out_norm)
+        self._channel_norm = parts.norm("channel_norm", layer.channel_norm)
+        self._channel_mixer = build_channel_mixer(parts, layer.channel_mixer)
+        self._channel_out_norm = parts.normaliser("channel_out_norm", layer.channel_out_norm)
+        self._side_update = _side_update(parts, layer.side_input) if layer.side_input else None
+        self._scalar = parts.weight("scalar") if layer.scalar else None
+
+    def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch, side: Tensor | None) -> Tensor | None:
+        """The stream changes in place. Its last update is returned, for the next norm to add in the same launch."""
+        mixed = self._token_mixer(self._add_norm(residual, update, self._token_norm), batch)
+        update = self._token_out_norm(self._all_reduce(mixed))
+        update = self._channel_out_norm(
+            self._channel_mixer(self._add_norm(residual, update, self._channel_norm), residual)
+        )
+        if self._side_update and side is not None:
+            update = self._side_update(residual.add_(update), side)
+        if self._scalar is None:
+            return update
+        residual.add_(update).mul_(self._scalar)
+        return None
 
 
 class Decoder:
     def __init__(
-        self, parts: Parts, model: ModelDescription, shard: Shard, caches: list[KvCache], context: int
+        self,
+        parts: Parts,
+        model: ModelDescription,
+        shard: Shard,
+        caches: Sequence[KvCache | RecurrentState],
+        context: int,
     ) -> None:
-        self._kernels, self._group = parts.kernels, parts.group
-        self._embedding = parts.weight("embedding.weight")
-        self._first_token = shard.outer.vocabulary.start
-        ropes = {layer.token_mixer.rope for layer in model.layers}
-        tables = {rope: rotary_table(rope, context, self._embedding.device) if rope else None for rope in ropes}
+        self._kernels, self._logit_cap = parts.kernels, model.logit_cap
+        first_token = shard.outer.vocabulary.start
+        self._embedding = Embedding(parts, "embedding", first_token, model.embedding_scale)
+        self._side_inputs = SideInputs(parts, model, model.side_table, first_token) if model.side_table else None
         self._positions = parts.weight("positions.weight")[model.positions.offset :] if model.positions else None
-        self._blocks = [
-            _Block(parts.under(model.layer_prefix.format(index)), layer, spans, cache, tables[layer.token_mixer.rope])
-            for index, (layer, spans, cache) in enumerate(zip(model.layers, shard.layers, caches, strict=True))
-        ]
+        ropes = {mixer.rope for layer in model.layers if isinstance(mixer := layer.token_mixer, Attention)}
+        tables = {rope: rotary_table(rope, context, parts.group.device) for rope in ropes if rope}
+        self._blocks = []
+        for index, (layer, spans, cache) in enumerate(zip(model.layers, shard.layers, caches, strict=True)):
+            own = parts.under(model.layer_prefix.format(index))
+            self._blocks.append(_Block(own, layer, _token_mixer(own, layer.token_mixer, spans, cache, tables)))
         self._final_norm = parts.norm("final_norm", model.final_norm)
         self._head = build_linear(parts, "head" if model.head else "embedding", model.head or model.embedding)
 
     def hidden_states(self, tokens: Tensor, batch: Batch) -> Tensor:
-        add_norm, all_reduce = self._kernels.add_norm, self._group.all_reduce
-        residual = all_reduce(self._embed(tokens))
+        residual = self._embedding(tokens)
+        sides = self._side_inputs(tokens, residual) if self._side_inputs else None
         update = None if self._positions is None else self._positions.index_select(0, batch.positions)
-        for block in self._blocks:
-            update = all_reduce(block.token_mixer(add_norm(residual, update, block.token_norm), batch))
-            update = all_reduce(block.channel_mixer(add_norm(residual, update, block.channel_norm)))
-        return add_norm(residual, update, self._final_norm)
+        for index, block in enumerate(self._blocks):
+            update = block(residual, update, batch, None if sides is None else sides[:, index])
+        return self._kernels.add_norm(residual, update, self._final_norm)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         """This rank's columns of the logits."""
-        return self._head(hidden_states)
-
-    def _embed(self, tokens: Tensor) -> Tensor:
-        """Zeros for the tokens that another rank holds."""
-        local = tokens - self._first_token
-        nearest = local.clamp(0, len(self._embedding) - 1)
-        return self._embedding.index_select(0, nearest).masked_fill_((local != nearest)[:, None], 0)
+        logits = self._head(hidden_states)
+        return logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap) if self._logit_cap else logits

@@ -1,54 +1,72 @@
-"""The channel mixers, over this rank's channels. Each gives this rank's partial sum."""
+"""The channel mixers, over this rank's channels."""
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
-from tplocal.core.families.description import ChannelMixer, Mixture, Mlp
+from tplocal.core.families.description import Branches, ChannelMixer, Mixture, Mlp
 from tplocal.core.kernels.interface import Experts, PackedExperts
 from tplocal.core.layers.linear import Product, build_linear
 from tplocal.core.layers.parts import Parts
 
-
-class MlpMixer:
-    def __init__(self, parts: Parts, mlp: Mlp) -> None:
-        self._kernels = parts.kernels
-        self._activation, self._gated = mlp.activation, mlp.gated
-        self._up = build_linear(parts, "up", mlp.up)
-        self._down = build_linear(parts, "down", mlp.down)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._kernels.activate(self._up(x), self._activation, self._gated))
+# From the normalised residual stream and the stream itself to the update, summed over all ranks.
+Mixer = Callable[[Tensor, Tensor], Tensor]
+# From rows, their chosen experts and those experts' weights to this rank's partial sum.
+_Mix = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-class MixtureMixer:
+def build_channel_mixer(parts: Parts, mixer: ChannelMixer) -> Mixer:
+    if isinstance(mixer, Mixture) and mixer.branches and mixer.shared:
+        return _branched(parts, mixer, mixer.shared, mixer.branches)
+    partial_sum = _mlp(parts, mixer) if isinstance(mixer, Mlp) else _mixture(parts, mixer)
+    return lambda x, residual: parts.group.all_reduce(partial_sum(x))
+
+
+def _mlp(parts: Parts, mlp: Mlp) -> Product:
+    up, down, gated = build_linear(parts, "up", mlp.up), build_linear(parts, "down", mlp.down), mlp.gated
+    return lambda x: down(parts.kernels.activate(up(x), mlp.activation, gated))
+
+
+def _experts(parts: Parts, count: int, expert: Mlp) -> _Mix:
+    up_bias = parts.weight("experts_up.bias") if expert.up.bias else None
+    down_bias = parts.weight("experts_down.bias") if expert.down.bias and parts.group.rank == 0 else None
+    if expert.packed:
+        matrices = parts.matrix("experts_up"), parts.matrix("experts_down")
+        packed = PackedExperts(count, *matrices, expert.activation, up_bias, down_bias)
+        return lambda x, chosen, weights: parts.kernels.mix_packed_experts(x, packed, chosen, weights)
+    up, down = (parts.weight(f"experts_{name}.weight").unflatten(0, (count, -1)) for name in ("up", "down"))
+    dense = Experts(up, down, expert.activation, up_bias, down_bias)
+    return lambda x, chosen, weights: parts.kernels.mix_experts(x, dense, chosen, weights)
+
+
+def _mixture(parts: Parts, mixture: Mixture) -> Product:
     """Every rank computes the same routing from the same residual stream, so none has to be sent."""
+    router, mix = build_linear(parts, "router", mixture.router), _experts(parts, mixture.experts, mixture.expert)
 
-    def __init__(self, parts: Parts, mixture: Mixture) -> None:
-        self._kernels = parts.kernels
-        self._mixture = mixture
-        self._router = build_linear(parts, "router", mixture.router)
-        count, activation = mixture.experts, mixture.expert.activation
-        self._mix: Callable[[Tensor, Tensor, Tensor], Tensor]
-        if mixture.expert.packed:
-            packed = PackedExperts(count, parts.matrix("experts_up"), parts.matrix("experts_down"), activation)
-            self._mix = lambda x, chosen, weights: parts.kernels.mix_packed_experts(x, packed, chosen, weights)
-        else:
-            up, down = (parts.weight(f"experts_{name}.weight").unflatten(0, (count, -1)) for name in ("up", "down"))
-            dense = Experts(up, down, activation)
-            self._mix = lambda x, chosen, weights: parts.kernels.mix_experts(x, dense, chosen, weights)
-        self._shared = None
-        if mixture.shared and mixture.shared_gate:
-            self._shared = MlpMixer(parts, mixture.shared), build_linear(parts, "shared_gate", mixture.shared_gate)
+    def routed(x: Tensor) -> Tensor:
+        return mix(x, *parts.kernels.route(router(x), mixture.chosen, mixture.renormalise))
 
-    def __call__(self, x: Tensor) -> Tensor:
-        chosen, weights = self._kernels.route(self._router(x), self._mixture.chosen, self._mixture.renormalise)
-        mixed = self._mix(x, chosen, weights)
-        if self._shared:
-            expert, gate = self._shared
-            mixed.addcmul_(expert(x), gate(x).sigmoid_())
-        return mixed
+    if not (mixture.shared and mixture.shared_gate):
+        return routed
+    shared, gate = _mlp(parts, mixture.shared), build_linear(parts, "shared_gate", mixture.shared_gate)
+    return lambda x: routed(x).addcmul_(shared(x), gate(x).sigmoid_())
 
 
-def build_channel_mixer(parts: Parts, mixer: ChannelMixer) -> Product:
-    return MlpMixer(parts, mixer) if isinstance(mixer, Mlp) else MixtureMixer(parts, mixer)
+def _branched(parts: Parts, mixture: Mixture, mlp: Mlp, branches: Branches) -> Mixer:
+    router, mix = build_linear(parts, "router", mixture.router), _experts(parts, mixture.experts, mixture.expert)
+    shared, scales = _mlp(parts, mlp), parts.weight("expert_scales")
+    router_norm = parts.normaliser("router_norm", branches.router_norm)
+    experts_norm = parts.normaliser("experts_norm", branches.experts_norm)
+    experts_out_norm = parts.normaliser("experts_out_norm", branches.experts_out_norm)
+    shared_out_norm = parts.normaliser("shared_out_norm", branches.shared_out_norm)
+
+    def mixer(x: Tensor, residual: Tensor) -> Tensor:
+        logits = router(router_norm(residual)).float().mul_(x.shape[1] ** -0.5)
+        chosen, weights = parts.kernels.route(logits, mixture.chosen, mixture.renormalise)
+        routed = mix(experts_norm(residual), chosen, weights.mul_(scales[chosen]))
+        # Each is normalised as a whole, so they are summed apart, but in one collective.
+        both = parts.group.all_reduce(torch.stack((routed, shared(x))))
+        return experts_out_norm(both[0]).add_(shared_out_norm(both[1]))
+
+    return mixer

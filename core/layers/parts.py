@@ -1,6 +1,8 @@
 """What a layer is built from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor
 
@@ -27,6 +29,9 @@ class Parts:
         return self.weights.matrices[self.prefix + role]
 
     def norm(self, role: str, norm: Norm) -> NormWeights:
-        return NormWeights(
-            self.weight(f"{role}.scale"), norm.eps, self.weight(f"{role}.bias") if norm.centred else None
-        )
+        bias = self.weight(f"{role}.bias") if norm.centred else None
+        return NormWeights(self.weight(f"{role}.scale"), norm.eps, bias, norm.offset)
+
+    def normaliser(self, role: str, norm: Norm | None) -> Callable[[Tensor], Tensor]:
+        """Without a norm, the identity."""
+        return partial(self.kernels.add_norm, update=None, norm=self.norm(role, norm)) if norm else lambda x: x

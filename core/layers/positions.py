@@ -5,13 +5,27 @@ import math
 import torch
 from torch import Tensor
 
-from tplocal.core.families.rope import DynamicScaling, LinearScaling, Llama3Scaling, LongScaling, Rope, YarnScaling
+from tplocal.core.families.rope import (
+    DynamicScaling,
+    LinearScaling,
+    Llama3Scaling,
+    LongScaling,
+    ProportionalScaling,
+    Rope,
+    YarnScaling,
+)
+
+# The table is built so many positions at a time, or its parts would briefly take more memory than it does.
+_POSITIONS_AT_ONCE = 8192
 
 
 def rotary_table(rope: Rope, context: int, device: torch.device) -> Tensor:
     """[context, rope.dim] in float32: cosines, then sines."""
-    angles = torch.arange(context, device=device).float().outer(frequencies(rope, context).to(device))
-    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.amplitude)
+    table, rates = torch.empty(context, rope.dim, device=device), frequencies(rope, context).to(device)
+    for positions in torch.arange(context, device=device).split(_POSITIONS_AT_ONCE):
+        angles = positions.float().outer(rates)
+        table[positions] = torch.cat([angles.cos(), angles.sin()], dim=1).mul_(rope.amplitude)
+    return table
 
 
 def frequencies(rope: Rope, context: int) -> Tensor:
@@ -29,6 +43,8 @@ def frequencies(rope: Rope, context: int) -> Tensor:
     match rope.scaling:
         case LinearScaling(factor):
             return plain / factor
+        case ProportionalScaling(factor, turning_pairs):
+            return plain / factor * (torch.arange(len(plain)) < turning_pairs)
         case DynamicScaling(factor, trained) if context > trained:
             growth = (1 + factor * (context / trained - 1)) ** (rope.dim / (rope.dim - 2))
             stretched: Tensor = 1 / (rope.theta * growth) ** exponents

@@ -24,8 +24,15 @@ DECODED_WEIGHTS = 2 * MIB
 SPLIT_ROWS = 256
 # With more rows, it decodes this much of the matrix at a time.
 DECODED_BLOCK_BYTES = 64 * MIB
+# Pages are held this long after they leave a window, since the next turn resumes a little before this one's end.
+TRAILING_PAGES = 2
 # transformers reads a prompt this many tokens at a time.
 FOREIGN_CHUNK_TOKENS = 512
+
+
+def window_span(window: int) -> int:
+    """The most pages that a decoding sequence holds for its sliding layers."""
+    return ceil_div(window, PAGE_TOKENS) + 1 + TRAILING_PAGES
 
 
 class Capacity(Struct, frozen=True, kw_only=True):
@@ -34,6 +41,10 @@ class Capacity(Struct, frozen=True, kw_only=True):
     max_batch: int
     chunk_tokens: int  # the most tokens in one step; at least `max_batch`
     reuses_prefixes: bool = True
+    # Sliding layers have pages of their own, which a sequence gives back as they leave its window.
+    window: int = 0
+    window_pages: int = 0  # the padding page included
+    states: int = 0  # of the recurrent layers: one for padding, one for each running sequence, and saved ones
 
     @property
     def cache_tokens(self) -> int:

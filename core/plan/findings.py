@@ -190,7 +190,16 @@ def _model_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:
             "turns, nothing is batched and no prefix is reused. The estimate is rougher, too."
         )
         yield Problem("compatibility-runner", "warning", message)
-    elif any(
+        return
+    if model.multimodal:
+        yield Problem("text-only", "info", "Only the text model is loaded: images and sound are not supported.")
+    if model.recurrent and plan.fits and (batch := plan.layout.capacity.max_batch) < settings.max_batch:
+        message = f"There is memory for the recurrent states of {batch} requests at once. Further ones wait."
+        yield Problem("batch-reduced", "info", message)
+    if model.overflows_float16 and plan.dtype == "float16":
+        message = "This family overflows float16."
+        yield Problem("float16-overflow", "warning", message, "Leave --dtype out.", change(dtype="auto"))
+    if any(
         mlp.packed and mlp.packed.scattered and (plan.layout.tp > 1 or width == "expert_channels")
         for layer in set(model.layers)
         for width, mlp in layer.mlps.items()

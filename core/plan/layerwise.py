@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from tplocal.core.families.foreign import ForeignModel
 from tplocal.core.hardware.machine import Machine
+from tplocal.core.plan.cache import CacheSizes
 from tplocal.core.plan.capacity import FOREIGN_CHUNK_TOKENS, Capacity
 from tplocal.core.plan.memory import RankMemory, base_overhead_bytes, sampling_bytes
-from tplocal.core.scheduling.pages import PAGE_TOKENS
 from tplocal.core.units import MIB
 
 # Sequences take turns, so a larger batch would add memory and no speed.
@@ -27,7 +27,7 @@ class LayerwiseFootprint:
         self._dtype_bytes = dtype_bytes
         self._overhead = base_overhead_bytes(machine, on_gpu) + _SLACK_BYTES
         self.weights = round(share * model.parameters * dtype_bytes)
-        self.cache_per_token = max(1, round(share * model.cache_elements * dtype_bytes * _CACHE_GROWTH))
+        self.cache = CacheSizes(token=max(1, round(share * model.cache_elements * dtype_bytes * _CACHE_GROWTH)))
         self._rounding = 0 if share == 1 else placement_slack_bytes(model, dtype_bytes, first)
 
     def memory(self, capacity: Capacity) -> RankMemory:
@@ -37,7 +37,7 @@ class LayerwiseFootprint:
         row = (10 * model.hidden + 4 * model.channels + model.vocabulary) * self._dtype_bytes + scores
         return RankMemory(
             weights=self.weights,
-            cache=capacity.pages * PAGE_TOKENS * self.cache_per_token,
+            cache=self.cache.total(capacity),
             scratch=rows * row + sampling_bytes(model, capacity),
             tables=4 * capacity.max_batch * model.vocabulary,
             graphs=0,

@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tplocal.core.families.foreign import ForeignModel
 from tplocal.core.families.registry import Model
@@ -10,7 +11,7 @@ from tplocal.core.families.shard import Shard, whole_model
 from tplocal.core.families.weights import parameter_count, shard_bytes
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.plan import layerwise, speed
-from tplocal.core.plan.capacity import Capacity
+from tplocal.core.plan.capacity import Capacity, window_span
 from tplocal.core.plan.links import Fabric, fabric_of
 from tplocal.core.plan.memory import (
     GPU_RANK_HOST_BYTES,
@@ -29,6 +30,8 @@ SHORTEST_CONTEXT = 1024
 _GPU_CHUNK_TOKENS, _CPU_CHUNK_TOKENS = 2048, 512
 # Spare memory becomes cache for other conversations, up to this many contexts.
 _GPU_CONTEXTS, _CPU_CONTEXTS = 8, 2
+# A conversation has a state of its own while it runs, and two saved ones: at its prompt's end and at its answer's.
+_STATES, _WINDOWS = 3, 2
 _BALANCING_ROUNDS = 6
 
 
@@ -120,6 +123,9 @@ class _Trial:
         self._on_gpu = gpus[0] is not None
         self._shares = [share / sum(shares) for share in shares]
         model, size, machine = goal.model, goal.dtype_bytes, goal.machine
+        self._window, self._recurrent = (
+            (0, False) if isinstance(model, ForeignModel) else (model.window, model.recurrent)
+        )
         self._footprints: Sequence[Footprint | layerwise.LayerwiseFootprint]
         if isinstance(model, ForeignModel):
             self._fabric, self._shards = Fabric(1), []
@@ -155,7 +161,8 @@ class _Trial:
             total += len(self._gpus) * (GPU_RANK_HOST_BYTES + (NCCL_HOST_BYTES if self._fabric.link else 0))
         return total if self._shards else total + layerwise.TRANSFORMERS_HOST_BYTES
 
-    def _capacity(self, context: int, cache_tokens: int) -> Capacity:
+    def _capacity(self, context: int, cache_tokens: int, conversations: int = 1) -> Capacity:
+        """Windows and recurrent states are sized for so many conversations. More can run, if fewer are remembered."""
         pages, batch = ceil_div(cache_tokens, PAGE_TOKENS) + 1, self._goal.max_batch
         if not self._shards:
             # transformers gets each prompt whole, and keeps a cache of its own for each sequence.
@@ -163,12 +170,46 @@ class _Trial:
             return Capacity(
                 context=context, pages=pages, max_batch=batch, chunk_tokens=max(context, batch), reuses_prefixes=False
             )
-        chunk = min(context, _GPU_CHUNK_TOKENS if self._on_gpu else _CPU_CHUNK_TOKENS)
-        return Capacity(context=context, pages=pages, max_batch=batch, chunk_tokens=max(chunk, batch))
+        chunk = max(batch, min(context, _GPU_CHUNK_TOKENS if self._on_gpu else _CPU_CHUNK_TOKENS))
+        window_pages = 1 + _WINDOWS * conversations * window_span(self._window) + ceil_div(chunk, PAGE_TOKENS)
+        # The second is saved where an agent's steps began, which the next question goes back to.
+        states = 2 + _STATES * conversations if self._recurrent else 0
+        return Capacity(
+            context=context,
+            pages=pages,
+            max_batch=min(batch, states - 1) if states else batch,
+            chunk_tokens=chunk,
+            window=self._window,
+            window_pages=min(pages, window_pages) if self._window else 0,
+            states=states,
+        )
+
+    def _roomiest(self, context: int, wanted_tokens: int) -> Capacity:
+        """Up to half of the spare memory goes to more conversations, and the rest to more history."""
+        spares = self._spare(context)
+
+        def largest(sizes: range, capacity: Callable[[int], Capacity], kept: float) -> int:
+            def too_large(size: int) -> bool:
+                left = zip(self._left(capacity(size)), spares, strict=True)
+                return any(own < kept * spare for own, spare in left)
+
+            if not too_large(sizes[-1]):
+                return sizes[-1]
+            return sizes[max(0, bisect.bisect(sizes, False, key=too_large) - 1)]
+
+        if min(spares) < 0:
+            return self._capacity(context, context)
+        counts = range(1, ceil_div(self._goal.max_batch, 2) + 1)
+        count = largest(counts, partial(self._capacity, context, context), 0.5)
+        sizes = range(context, max(context, wanted_tokens) + PAGE_TOKENS, PAGE_TOKENS)
+        tokens = largest(sizes, lambda size: self._capacity(context, size, count), 0)
+        return self._capacity(context, min(tokens, max(context, wanted_tokens)), count)
 
     def _spare(self, context: int) -> list[int]:
         """What each rank has left with a cache of just one context."""
-        capacity = self._capacity(context, context)
+        return self._left(self._capacity(context, context))
+
+    def _left(self, capacity: Capacity) -> list[int]:
         return [
             budget - each.memory(capacity).total for budget, each in zip(self._budgets, self._footprints, strict=True)
         ]
@@ -184,7 +225,8 @@ class _Trial:
     def rebalanced(self, rates: Sequence[float], slack: float) -> list[float]:
         """Memory is nearly linear in the share. `slack` allows for the rounding to whole units."""
         context = self._longest_context(sum) or self._shortest
-        movable = sum(each.weights + context * each.cache_per_token for each in self._footprints)
+        capacity = self._capacity(context, context)
+        movable = sum(each.weights + each.cache.total(capacity) for each in self._footprints)
         spare = self._spare(context)
         limits = [max(1e-4, share + room / movable - slack) for share, room in zip(self._shares, spare, strict=True)]
         if sum(limits) <= 1:
@@ -199,12 +241,10 @@ class _Trial:
 
     def layout(self, rates: Sequence[float]) -> Layout:
         goal, context = self._goal, self.context or self._shortest
-        spares = zip(self._spare(context), self._footprints, strict=True)
-        spare_pages = max(0, min(spare // (each.cache_per_token * PAGE_TOKENS) for spare, each in spares))
         wanted = goal.cache_tokens or max(context, 2048) * (
             _GPU_CONTEXTS if self._on_gpu and self._shards else _CPU_CONTEXTS
         )
-        capacity = self._capacity(context, min(wanted, context + spare_pages * PAGE_TOKENS))
+        capacity = self._roomiest(context, wanted)
         memories = [footprint.memory(capacity) for footprint in self._footprints]
         ranks = list(map(RankPlan, self._gpus, self._shares, memories, self._free, self._budgets))
         if isinstance(goal.model, ForeignModel):

@@ -2,12 +2,13 @@
 
 from msgspec import Struct
 
-from tplocal.core.families.description import Layer, Mixture, ModelDescription
+from tplocal.core.families.description import Attention, Layer, Mixture, ModelDescription
 from tplocal.core.families.registry import Model
 from tplocal.core.families.shard import Shard, Spans
 from tplocal.core.families.weights import shard_bytes
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.hardware.torch_build import torch_cuda
+from tplocal.core.plan.cache import cache_sizes
 from tplocal.core.plan.capacity import (
     DECODED_BLOCK_BYTES,
     DECODED_WEIGHTS,
@@ -18,7 +19,6 @@ from tplocal.core.plan.capacity import (
     Capacity,
 )
 from tplocal.core.plan.links import Fabric
-from tplocal.core.scheduling.pages import PAGE_TOKENS
 from tplocal.core.units import MIB, round_up
 
 # The CUDA context, the kernels that get loaded, cuBLAS's workspace and the allocator's small blocks.
@@ -95,24 +95,21 @@ class Footprint:
         self._leader = leader
         self._fabric = fabric
         self.weights = shard_bytes(model, shard, dtype_bytes)
-        mixers = [(layer.token_mixer, spans) for layer, spans in zip(model.layers, shard.layers, strict=True)]
-        self.cache_per_token = sum(
-            # In FP8, each head has a byte for its exponent.
-            2 * spans.kv_heads.size * (mixer.head_dim + 1 if model.fp8_cache else mixer.head_dim * dtype_bytes)
-            for mixer, spans in mixers
-        )
-        self._head_dim = max(mixer.head_dim for mixer, _ in mixers)
-        self._kv_heads = max(spans.kv_heads.size for spans in shard.layers)
-        self._heads = max(spans.query_heads.size for spans in shard.layers)
-        self._channel_row = max(map(self._channel_mixer_row, model.layers, shard.layers))
-        self._rope_width = sum(rope.dim for rope in {mixer.rope for mixer, _ in mixers} if rope)
-        # ALiBi's mask differs from head to head.
-        alibi = any(mixer.alibi for mixer, _ in mixers)
-        self._mask_bytes = 5 + (4 + dtype_bytes) * self._heads if alibi else 1 + 2 * dtype_bytes
+        self.cache = cache_sizes(model, shard, dtype_bytes)
+        layers = set(zip(model.layers, shard.layers, strict=True))
+        self._attentions = {
+            (mixer, spans.query_heads.size, spans.kv_heads.size)
+            for layer, spans in layers
+            if isinstance(mixer := layer.token_mixer, Attention)
+        }
+        self._token_row = max(self._token_mixer_row(layer, spans) for layer, spans in layers)
+        self._channel_row = max(self._channel_mixer_row(layer, spans) for layer, spans in layers)
+        self._rope_width = sum(rope.dim for rope in {mixer.rope for mixer, _, _ in self._attentions} if rope)
 
     def memory(self, capacity: Capacity) -> RankMemory:
         model, batch = self._model, capacity.max_batch
-        tables = 4 * (capacity.context * self._rope_width + (batch + 1) * capacity.pages_per_sequence)
+        page_tables = (1 + bool(capacity.window)) * (batch + 1) * capacity.pages_per_sequence
+        tables = 4 * (capacity.context * self._rope_width + page_tables)
         graphs, overhead = 0, base_overhead_bytes(self._machine, self._on_gpu)
         if self._on_gpu:
             launches = len(capacity.graph_batches) * len(model.layers) * _GRAPH_LAYER_BYTES
@@ -120,7 +117,7 @@ class Footprint:
             overhead += _NCCL_BYTES + self._fabric.buffer_bytes if self._fabric.link else 0
         return RankMemory(
             weights=self.weights,
-            cache=capacity.pages * PAGE_TOKENS * self.cache_per_token,
+            cache=self.cache.total(capacity),
             scratch=self._scratch(capacity),
             tables=tables + self._leader * 4 * batch * model.vocabulary,
             graphs=graphs,
@@ -129,23 +126,40 @@ class Footprint:
 
     def _scratch(self, capacity: Capacity) -> int:
         # The plain kernels need the most, and a rank may have to fall back on them.
-        keys = min(capacity.context * self._kv_heads, max(capacity.context, GATHERED_KEYS))
-        history = keys * self._head_dim * (2 * self._dtype_bytes + 5 * self._model.fp8_cache)
-        mask = min(MASK_ROWS, capacity.context) * capacity.context * self._mask_bytes
-        forward = self._activations(capacity.chunk_tokens, history + mask)
+        recalled = max((self._recalled(capacity.context, *each) for each in self._attentions), default=0)
+        forward = self._activations(capacity.chunk_tokens, recalled)
         choosing = self._logits(capacity.max_batch) + self._leader * sampling_bytes(self._model, capacity)
         return round_up(int(max(forward, choosing) * _FRAGMENTATION), 2 * MIB)
+
+    def _recalled(self, context: int, mixer: Attention, heads: int, kv_heads: int) -> int:
+        """Plain attention's copy of the history, and its mask."""
+        seen = min(context, mixer.window + MASK_ROWS) if mixer.window else context
+        keys = min(seen * kv_heads, max(seen, GATHERED_KEYS))
+        copies = 5 if mixer.sinks else 2
+        history = keys * mixer.head_dim * (copies * self._dtype_bytes + 5 * self._model.fp8_cache)
+        # ALiBi's mask differs from head to head.
+        mask_bytes = 5 + (4 + self._dtype_bytes) * heads if mixer.alibi else 1 + 2 * self._dtype_bytes
+        return history + min(MASK_ROWS, context) * seen * mask_bytes
 
     def _activations(self, rows: int, attention_extra: int = 0) -> int:
         stream = 4 * self._model.hidden * self._dtype_bytes
         norm = 2 * self._model.hidden * 4
-        attention = 4 * (self._heads + self._kv_heads) * self._head_dim * self._dtype_bytes
-        widest = max(rows * norm, rows * attention + attention_extra, rows * self._channel_row)
+        if side := self._model.side_table:
+            columns = side.table.projections[0].inputs
+            stream, norm = stream + columns * self._dtype_bytes, max(norm, columns * (8 + 2 * self._dtype_bytes))
+        widest = max(rows * norm, rows * self._token_row + attention_extra, rows * self._channel_row)
         if self._model.quantisation:
             # A decoded block, or a GPU's partial sums, which take up to four times the result.
             widest += max(_DECODING_BYTES, DECODED_BLOCK_BYTES * (rows > SPLIT_ROWS))
-            widest += 2 * min(rows, SPLIT_ROWS) * max(attention, self._channel_row)
+            widest += 2 * min(rows, SPLIT_ROWS) * max(self._token_row, self._channel_row)
         return rows * stream + widest
+
+    def _token_mixer_row(self, layer: Layer, spans: Spans) -> int:
+        mixer, heads, kv_heads = layer.token_mixer, spans.query_heads.size, spans.kv_heads.size
+        if isinstance(mixer, Attention):
+            return (4 + 2 * mixer.gated) * (heads + kv_heads) * mixer.head_dim * self._dtype_bytes
+        # The product, its copy in order or after the convolution, and the result.
+        return 5 * (kv_heads * mixer.key_dim + heads * mixer.value_dim) * self._dtype_bytes + 512 * heads
 
     def _channel_mixer_row(self, layer: Layer, spans: Spans) -> int:
         dense, mixer = 3 * spans.channels.size * self._dtype_bytes, layer.channel_mixer
@@ -154,7 +168,8 @@ class Footprint:
         # The plain kernels sum in float32, and one expert may get every row.
         channels = spans.expert_channels.size * (3 if mixer.expert.packed else 1)  # packed, the gate is not fused
         pairs = max(mixer.chosen, 6) * (channels + self._model.hidden) * self._dtype_bytes
-        return max(dense + self._model.hidden * self._dtype_bytes, pairs) + 12 * mixer.experts
+        branches = 4 * self._model.hidden * self._dtype_bytes if mixer.branches else 0
+        return max(dense + self._model.hidden * self._dtype_bytes, pairs) + 12 * mixer.experts + branches
 
     def _logits(self, rows: int) -> int:
         # Joining pads each rank's columns to the widest, which can be nearly the whole vocabulary.

@@ -32,13 +32,17 @@ def make_plan(checkpoint: Checkpoint, machine: Machine, settings: Settings) -> P
 
     # A CPU multiplies float32 fastest, and takes 16 bits only when that is the way to reach the context.
     dtypes: list[Dtype] = [settings.dtype] if settings.dtype else ["bfloat16"] if picked else ["float32", "bfloat16"]
+    # Cards older than Ampere have no bfloat16, which leaves only float32 for a model that overflows float16.
+    overflows = not isinstance(model, ForeignModel) and model.overflows_float16
+    if overflows and not settings.dtype and any(gpu.below((8, 0)) for gpu in picked):
+        dtypes = ["float32"]
     for dtype in dtypes:
         goal = Goal(model, machine, DTYPE_BYTES[dtype], context, settings.cache, settings.max_batch, settings.split)
         options = _options(goal, picked, tp, settings.share_gpu)
         layout = next(option for option in options if option.tp == tp) if tp else best_of(options)
         if layout.context == context:
             break
-    if picked and not settings.dtype:
+    if picked and not settings.dtype and not overflows:
         old_card = any(gpu.below((8, 0)) for gpu in layout.gpus)
         dtype = "float16" if old_card or model.dtype == "float16" else "bfloat16"
 

@@ -2,10 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import accumulate, pairwise
 
-from tplocal.core.families.description import PACKED_UNIT, Attention, ModelDescription, Packed, Width
+from tplocal.core.families.description import PACKED_UNIT, Attention, ModelDescription, Packed, TokenMixer, Width
 from tplocal.core.families.packed_weight import CHUNK
 from tplocal.core.families.shard import Shard, Span, Spans
 from tplocal.core.units import ceil_div
@@ -53,7 +53,7 @@ class _Dealer:
             return self.deal(width, next(unit for unit in units if width >= unit * ranks))
         return self.deal(width, next((unit for unit in _CHANNEL_UNITS if width >= 4 * unit * ranks), 1))
 
-    def deal_heads(self, attention: Attention) -> list[tuple[Span, Span]]:
+    def deal_heads(self, attention: TokenMixer) -> list[tuple[Span, Span]]:
         """Each rank's query heads and KV heads."""
         group = attention.heads // attention.kv_heads
         if len(self._shares) <= attention.kv_heads:
@@ -86,10 +86,15 @@ def _apportion(units: int, due: Sequence[float]) -> list[int]:
 
 def deal_shards(model: ModelDescription, shares: Sequence[float]) -> list[Shard]:
     """One shard for each share. There may be at most `model.max_ranks` shares."""
-    dealers: dict[Width, _Dealer] = defaultdict(lambda: _Dealer(shares))
-    by_layer = []
+    dealers: dict[Hashable, _Dealer] = defaultdict(lambda: _Dealer(shares))
+    by_layer: list[list[Spans]] = []
     for layer in model.layers:
-        heads = dealers["query_heads"].deal_heads(layer.token_mixer)
+        mixer = layer.token_mixer
+        if isinstance(mixer, Attention) and mixer.cache_of is not None:
+            heads = [(spans.query_heads, spans.kv_heads) for spans in by_layer[mixer.cache_of]]
+        else:
+            # Each kind of layer is levelled by itself, since only one kind's cache grows with the context.
+            heads = dealers[mixer.window if isinstance(mixer, Attention) else "recurrent"].deal_heads(mixer)
         channels = {width: dealers[width].deal_channels(mlp.channels, mlp.packed) for width, mlp in layer.mlps.items()}
         dense, expert = (channels.get(width, [Span(0, 0)] * len(shares)) for width in _CHANNEL_WIDTHS)
         by_layer.append([Spans(*pair, *spans) for pair, *spans in zip(heads, dense, expert, strict=True)])

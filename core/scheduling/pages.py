@@ -30,6 +30,10 @@ class PagePool:
     def available(self) -> int:
         return len(self._blank) + len(self._idle)
 
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
     def find(self, key: bytes) -> int | None:
         return self._page_by_key.get(key)
 
@@ -51,12 +55,24 @@ class PagePool:
         return page
 
     def publish(self, page: int, key: bytes) -> None:
-        """Offer a full page for reuse, unless an equal one is on offer already."""
+        """Offer a held, full page for reuse. It replaces an idle equal, which would be evicted sooner."""
+        self.forget(key)
         if key not in self._page_by_key:
             self._page_by_key[key] = page
             self._key_by_page[page] = key
 
-    def release(self, pages: list[int]) -> None:
+    def forget(self, key: bytes) -> None:
+        """Blank the page with this prefix, if it is idle."""
+        if (page := self.find(key)) is not None and page in self._idle:
+            del self._idle[page], self._page_by_key[key], self._key_by_page[page]
+            self._blank.append(page)
+
+    def refresh(self, key: bytes) -> None:
+        """Count the page with this prefix as just used."""
+        if (page := self.find(key)) is not None and page in self._idle:
+            self._idle.move_to_end(page)
+
+    def release(self, pages: list[int], *, evict_first: bool = False) -> None:
         # Tails go idle first and so are evicted first: a tail is useless without its head.
         for page in reversed(pages):
             self._holders[page] -= 1
@@ -65,5 +81,6 @@ class PagePool:
             del self._holders[page]
             if page in self._key_by_page:
                 self._idle[page] = None
+                self._idle.move_to_end(page, last=not evict_first)
             else:
                 self._blank.append(page)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from tplocal.core.messages import LAST_SAMPLED, Choice, Load, Output, Piece, Step, Submit
 from tplocal.core.plan.capacity import Capacity
-from tplocal.core.scheduling.pages import PAGE_TOKENS, PagePool
+from tplocal.core.scheduling.cache import FICKLE_TOKENS, Cache
+from tplocal.core.scheduling.pages import PAGE_TOKENS
 from tplocal.core.scheduling.sequence import Sequence
-from tplocal.core.units import ceil_div
 
 # While answers are under way, a step reads only this fraction of a chunk of prompts, so that they keep flowing.
 _SHARE_BESIDE_DECODING = 4
@@ -29,13 +29,12 @@ class Scheduled:
 class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
         self._chunk_tokens = capacity.chunk_tokens
-        self._pool = PagePool(capacity.pages)
+        self._cache = Cache(capacity)
         self._free_slots = list(reversed(range(capacity.max_batch)))
         self._sequences: dict[int, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
         self._preemptions = 0
-        self._reuses_prefixes = capacity.reuses_prefixes
         self._vacated: set[int] = set()
 
     @property
@@ -43,8 +42,7 @@ class Scheduler:
         return not self._sequences
 
     def load(self) -> Load:
-        held = self._pool.capacity - self._pool.available
-        return Load(len(self._running), len(self._waiting), held, self._pool.capacity, self._preemptions)
+        return Load(len(self._running), len(self._waiting), *self._cache.usage(), self._preemptions)
 
     def add(self, request: Submit) -> None:
         """The prompt and `max_tokens` must fit the context, and so the cache: the oldest always finishes."""
@@ -65,17 +63,19 @@ class Scheduler:
     def schedule(self) -> Scheduled | None:
         budget = self._chunk_tokens
         chosen: list[tuple[Piece, Sequence]] = []
-        admitted = []
+        admitted: list[Sequence] = []
+        window_pages: list[tuple[int, int, int]] = []
         preemptions = self._preemptions
 
-        # Only the newest running sequence can be part-way through its prompt, so going from the
+        # Only the newest running sequence can be far from its prompt's end, so going from the
         # oldest serves every decoding sequence before any of the budget goes to a prompt.
         index = 0
         while budget:
             if index == len(self._running):
                 if self._preemptions > preemptions or not self._admit_next():
                     break
-                admitted.append(self._running[-1])
+                admitted.append(newest := self._running[-1])
+                window_pages += [(newest.slot, *entry) for entry in newest.window_pages.items()]
             sequence = self._running[index]
             index += 1
             if not sequence.wants_more or sequence.awaits_grammar:
@@ -84,9 +84,12 @@ class Scheduler:
                 break
             if chosen and len(chosen[0][0].tokens) == 1 and sequence.length - sequence.scheduled > 1:
                 budget = min(budget, max(1, self._chunk_tokens // _SHARE_BESIDE_DECODING))
-            piece = self._next_piece(sequence, budget)
-            budget -= len(piece.tokens)
+            piece, gained = self._next_piece(sequence, budget)
+            window_pages += [(sequence.slot, *entry) for entry in gained.items()]
             chosen.append((piece, sequence))
+            budget -= len(piece.tokens)
+            if sequence.length - sequence.scheduled > FICKLE_TOKENS + PAGE_TOKENS:
+                break
 
         if not chosen:
             return None
@@ -97,7 +100,9 @@ class Scheduler:
         for sequence in sampling:
             sequence.allowed = None
         scoring = {piece.slot: sequence for piece, sequence in chosen if piece.scored_rows}
-        return Scheduled(Step([piece for piece, _ in chosen], vacated), sampling, allowed, scoring, admitted)
+        states = [(sequence.slot, sequence.state) for sequence in admitted if sequence.state]
+        step = Step([piece for piece, _ in chosen], vacated, window_pages, states, self._cache.take_state_copies())
+        return Scheduled(step, sampling, allowed, scoring, admitted)
 
     def record(self, scheduled: Scheduled, choices: list[Choice]) -> list[Output]:
         outputs = []
@@ -116,24 +121,8 @@ class Scheduler:
         if not self._waiting or not self._free_slots or self._waiting[0].unread or self._waiting[0].awaits_grammar:
             return False
         sequence = self._waiting[0]
-        reusable = []
-        # A token runs if its logits are needed, as the last one's always are.
-        skippable = sequence.unscored.start if sequence.unscored else sequence.length - 1
-        for index in range(skippable // PAGE_TOKENS if self._reuses_prefixes else 0):
-            if (page := self._pool.find(sequence.page_key(index))) is None:
-                break
-            reusable.append(page)
-        # Pages for the whole prompt are taken now, so that a prompt is never abandoned for want of them.
-        fresh = ceil_div(sequence.length, PAGE_TOKENS) - len(reusable)
-        if fresh + sum(not self._pool.is_held(page) for page in reusable) > self._pool.available:
+        if not self._cache.admit(sequence):
             return False
-
-        for page in reusable:
-            self._pool.share(page)
-        sequence.pages = reusable + [self._pool.take() for _ in range(fresh)]
-        sequence.announced_pages = 0
-        sequence.published_pages = len(reusable)
-        sequence.scheduled = len(reusable) * PAGE_TOKENS
         sequence.slot = self._free_slots.pop()
         if sequence.reused_tokens is None:
             sequence.reused_tokens = sequence.scheduled
@@ -142,42 +131,32 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> bool:
         """Make room for the next token at the expense of newer sequences. False if this is the newest."""
-        if sequence.length <= len(sequence.pages) * PAGE_TOKENS:
-            return True
-        while not self._pool.available:
+        while not self._cache.grow(sequence):
             newest = self._running[-1]
             self._vacate(newest)
             self._waiting.appendleft(newest)
             self._preemptions += 1
             if newest is sequence:
                 return False
-        sequence.pages.append(self._pool.take())
         return True
 
-    def _next_piece(self, sequence: Sequence, budget: int) -> Piece:
+    def _next_piece(self, sequence: Sequence, budget: int) -> tuple[Piece, dict[int, int]]:
+        """And the pages that its window gained."""
         start = sequence.scheduled
-        tokens = sequence.tokens[start : start + budget] or [LAST_SAMPLED]
-        sequence.scheduled += len(tokens)
+        tokens = sequence.tokens[start : start + self._cache.room(sequence, budget)] or [LAST_SAMPLED]
+        gained = self._cache.advance(sequence, len(tokens))
         samples = sequence.scheduled == sequence.length
         sequence.unread += samples
-        first_new_page, sequence.announced_pages = sequence.announced_pages, len(sequence.pages)
-        self._publish(sequence)
+        first_new, sequence.announced_pages = sequence.announced_pages, len(sequence.pages)
         scored = max(0, min(len(tokens), sequence.unscored.stop - start)) if sequence.unscored else 0
-        return Piece(sequence.slot, start, tokens, samples, first_new_page, sequence.pages[first_new_page:], scored)
-
-    def _publish(self, sequence: Sequence) -> None:
-        full_pages = min(sequence.scheduled, len(sequence.tokens)) // PAGE_TOKENS
-        for index in range(sequence.published_pages, full_pages):
-            self._pool.publish(sequence.pages[index], sequence.page_key(index))
-        sequence.published_pages = full_pages
+        return Piece(sequence.slot, start, tokens, samples, first_new, sequence.pages[first_new:], scored), gained
 
     def _vacate(self, sequence: Sequence) -> None:
-        self._publish(sequence)
+        self._cache.vacate(sequence)
         self._running.remove(sequence)
-        self._pool.release(sequence.pages)
         self._free_slots.append(sequence.slot)
         self._vacated.add(sequence.slot)
-        sequence.pages, sequence.slot = [], -1
+        sequence.slot = -1
 
     def _end(self, sequence: Sequence) -> None:
         sequence.ended = True

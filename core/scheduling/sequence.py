@@ -21,6 +21,10 @@ class Sequence:
         self.announced_pages = 0
         self.published_pages = 0
         self.scheduled = 0  # tokens in the cache once every queued step has run
+        self.reuse_points: list[int] = []  # in pages: where another prompt is likely to branch off
+        self.window_pages: dict[int, int] = {}  # by their place in the sequence, in order
+        self.state = 0
+        self.latest_saved_state = b""  # its key
 
         self._page_keys: list[bytes] = []
 
@@ -41,6 +45,11 @@ class Sequence:
         """The positions whose logits are still wanted for the prompt's log-probabilities."""
         wanted = self.request.sampling.prompt_logprobs is not None
         return range(len(self.prompt_scores), len(self.request.prompt) - 1 if wanted else 0)
+
+    @property
+    def full_pages(self) -> int:
+        """Those whose tokens are all scheduled and known."""
+        return min(self.scheduled, len(self.tokens)) // PAGE_TOKENS
 
     def page_key(self, index: int) -> bytes:
         while len(self._page_keys) <= index:

@@ -1,5 +1,6 @@
 """A checkpoint's side of a conversation: its tokenizer, chat format, stop tokens and defaults."""
 
+import os
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,14 +10,15 @@ from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.checkpoint.files import read_optional_json, read_text
 from tplocal.core.checkpoint.text_files import MAX_TEMPLATE_BYTES, template_source
 from tplocal.core.errors import InputError
+from tplocal.core.families.description import ModelDescription
 from tplocal.core.paths import expanded, is_file
 from tplocal.core.sampling import model_defaults
-from tplocal.core.text import baichuan, reasoning
+from tplocal.core.text import baichuan, harmony, reasoning
 from tplocal.core.text.chat_request import ChatRequest
 from tplocal.core.text.grammar import Reasoning, grammar_for, loosened
 from tplocal.core.text.template import ChatTemplate, ConversationRefusedError
 from tplocal.core.text.tokenizer_file import Tokenizer, load_tokenizer, special_tokens
-from tplocal.core.text.tool_formats import Message, detect_format, for_template
+from tplocal.core.text.tool_formats import STOPS, Message, detect_format, for_template
 
 if TYPE_CHECKING:
     from tplocal.core.text.guidance import Guide, Vocabulary
@@ -24,7 +26,8 @@ if TYPE_CHECKING:
 # No tokenizer packs more into a token, on average, so longer text is refused without being encoded.
 _CHARACTERS_PER_TOKEN = 256
 # Enough of the prompt's end to show an open think tag, even a byte at a time.
-_END_TOKENS = 16
+_END_TOKENS = 24
+_ANOTHER_TURN = ({"role": "assistant", "content": "Yes."}, {"role": "user", "content": "And?"})
 
 
 class Codec:
@@ -37,8 +40,13 @@ class Codec:
         source = chat_template or template_source(folder)
         self._template = ChatTemplate(source, special) if source else None
         self.tool_format = detect_format(source or "")
-        self._reasons = reasoning.CLOSE in (source or "")
+        self._tags = reasoning.tags_of(self.tool_format)
+        self._reasons = self._tags.close in (source or "") or self.tool_format == "harmony"
         self._size, self._context = checkpoint.model.vocabulary, context or checkpoint.model.max_context
+        # Other models can resume anywhere, and need no telling where.
+        self._saves_prefixes = isinstance(model := checkpoint.model, ModelDescription) and (
+            model.recurrent or model.window > 0
+        )
         self._vocabulary: Vocabulary | None = None
         self._building = threading.Lock()
         self.can_chat = self._template is not None or family == "baichuan"
@@ -51,8 +59,8 @@ class Codec:
         # Each of these may know a stop token that the others lack.
         configs = (checkpoint.config, checkpoint.config.get("text_config"), self._generation)
         stops = [token for each in configs if isinstance(each, dict) for token in _ids(each.get("eos_token_id"))]
-        if self._tokenizer and "eos_token" in special:
-            stops += _ids(self._tokenizer.token_id(special["eos_token"]))
+        for text in (special.get("eos_token"), *STOPS.get(self.tool_format, ())):
+            stops += _ids(self._tokenizer.token_id(text)) if self._tokenizer and text else []
         self.stop_tokens = frozenset(stops)
 
     def _require_tokenizer(self) -> Tokenizer:
@@ -77,24 +85,43 @@ class Codec:
         if not self.can_chat:
             remedy = "Use plain completion, or launch with --chat-template FILE."
             raise InputError("The model has no chat template.", remedy, code="no-chat-template")
-        messages, tools = for_template(self.tool_format, request.messages, request.tools)
         pieces: list[str | int]
         if self._template:
-            variables = {**request.template_variables, "tools": tools}
-            try:
-                text = self._template.render(messages, variables)
-            except ConversationRefusedError:
-                # Agents send instructions in mid-conversation, and some templates take a system message only first.
-                later = [{**each, "role": "user"} if each["role"] == "system" else each for each in messages[1:]]
-                text = self._template.render([messages[0], *later], variables)
-            if request.prefill and reasoning.opens_reasoning(text):  # it begins the answer, not the reasoning
-                text += f"\n{reasoning.CLOSE}\n\n"
+            text = self._rendered(self._template, request)
+            # A prefill begins the answer, not the reasoning.
+            if request.prefill and self._tags.opened_by(text):
+                text += f"\n{self._tags.close}\n\n"
+            elif request.prefill and self.tool_format == "harmony":
+                text += harmony.ANSWER_HEADER
             pieces = [text + request.prefill]
         else:
+            messages, _ = for_template(self.tool_format, request.messages, request.tools)
             pieces = [*baichuan.chat_pieces(messages, self._generation), request.prefill]
         # A chat format writes its own BOS.
         parts = (self.encode(each, add_special_tokens=False) if isinstance(each, str) else [each] for each in pieces)
         return [token for part in parts for token in part]
+
+    def _rendered(self, template: ChatTemplate, request: ChatRequest, later: Sequence[Message] = ()) -> str:
+        messages, tools = for_template(self.tool_format, [*request.messages, *later], request.tools)
+        variables = {**request.template_variables, "tools": tools}
+        if self.tool_format == "harmony":
+            variables = harmony.template_variables(variables)
+        try:
+            return template.render(messages, variables)
+        except ConversationRefusedError:
+            # Agents send instructions in mid-conversation, and some templates take a system message only first.
+            rest = [{**each, "role": "user"} if each["role"] == "system" else each for each in messages[1:]]
+            return template.render([messages[0], *rest], variables)
+
+    def lasting_tokens(self, request: ChatRequest, prompt: Sequence[int]) -> int:
+        """How much of an agent's prompt the next question will repeat, once the steps' reasoning is dropped. Or 0."""
+        if not (self._template and self._saves_prefixes and request.messages[-1]["role"] == "tool"):
+            return 0
+        with suppress(InputError):
+            now, then = (self._rendered(self._template, request, later) for later in ((), _ANOTHER_TURN))
+            changed = now[len(os.path.commonprefix([now, then])) :] + request.prefill  # noqa: RUF071 (not paths)
+            return max(0, len(prompt) - len(self.encode(changed, add_special_tokens=False)))
+        return 0
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         return self._tokenizer.decode(tokens, special) if self._tokenizer else ""
@@ -115,8 +142,8 @@ class Codec:
         if request.schema is None and not request.forced:
             return None
         end, vocabulary = self.prompt_end(prompt), self.vocabulary()
-        thinking: Reasoning = "optional" if self._reasons and not end.rstrip().endswith(reasoning.CLOSE) else "none"
-        if reasoning.opens_reasoning(end):
+        thinking: Reasoning = "optional" if self._reasons and not end.rstrip().endswith(self._tags.close) else "none"
+        if self._tags.opened_by(end):
             thinking = "open"
         guide = vocabulary.guide(grammar_for(request, self.tool_format, thinking, vocabulary.special_id))
         if guide.broken and request.tools:

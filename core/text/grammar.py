@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from tplocal.core.errors import InputError
-from tplocal.core.text import reasoning, tool_formats
+from tplocal.core.text import harmony, reasoning, tool_formats
 from tplocal.core.text.chat_request import ChatRequest
 from tplocal.core.text.tool_formats import ToolFormat
 
@@ -30,7 +30,8 @@ def grammar_for(
     rules, answers = [], []
     if request.schema is not None and not request.forced:
         rules.append(f"document: {_json_rule(request.schema, _LAYOUT)}")
-        answers.append("document")
+        header = f'{marker(harmony.CHANNEL)} "final" {marker(harmony.MESSAGE)} ' if form == "harmony" else ""
+        answers.append(f"{header}document")
     if tools := [tool for tool in request.tools if not request.forced or tool["name"] in request.forced]:
         for place, tool in enumerate(tools):
             schema = {"type": "object", **(tool.get("parameters") or {"additionalProperties": False})}
@@ -40,12 +41,17 @@ def grammar_for(
         answers.append(_calls(form, request.parallel, marker))
     rules.append(f"answer: {' | '.join(answers)}")
 
-    if special_id(reasoning.CLOSE) is None:
-        rules.append(r"thought[lazy]: /(?s:.*)<\/think>/")
+    if form == "harmony":
+        before, close = f'{marker(harmony.CHANNEL)} "analysis" {marker(harmony.MESSAGE)}', harmony.END
+        thought = f'thought {marker(harmony.START)} "assistant"'
     else:
-        rules.append(f"thought: /(?s:.*)/ {marker(reasoning.CLOSE)}")
-    thought = r"thought /\n{1,2}/?"
-    opening = {"open": thought, "optional": f"({marker(reasoning.OPEN)} {thought})?", "none": ""}[thinking]
+        tags, thought = reasoning.tags_of(form), r"thought /\n{1,2}/?"
+        before, close = f"{marker(tags.marker)} {_literal(tags.label) if tags.label else ''}", tags.close
+    if special_id(close) is None:
+        rules.append(f"thought[lazy]: THOUGHT\nTHOUGHT: /(?s:.*)/ {_literal(close)}")
+    else:
+        rules.append(f"thought: /(?s:.*)/ {marker(close)}")
+    opening = {"open": thought, "optional": f"({before} {thought})?", "none": ""}[thinking]
     return "\n".join([f"start: {opening} answer", *rules])
 
 
@@ -82,18 +88,26 @@ def _json_rule(schema: Mapping[str, Any], options: Mapping[str, object]) -> str:
 def _call(form: ToolFormat, name: str, arguments: str, marker: Callable[[str], str]) -> str:
     if form == "mistral-args":
         return f"{_literal(name)} {marker(tool_formats.MISTRAL_ARGUMENTS)} {arguments}"
+    if form == "gemma":
+        return f"{_literal(f'call:{name}')} {arguments}"
+    if form == "harmony":
+        header = f"{marker(harmony.CHANNEL)} {_literal(f'commentary to={harmony.FUNCTIONS}{name} ')}"
+        return f'{header} {marker(harmony.CONSTRAIN)} "json" {marker(harmony.MESSAGE)} {arguments}'
     head = f'{{"name": {_literal(name)}, "{"parameters" if form == "llama3" else "arguments"}": '
     return f'{_literal(head)} {arguments} "}}"'
 
 
 def _calls(form: ToolFormat, parallel: bool, marker: Callable[[str], str]) -> str:
-    if form == "llama3":  # its templates take back only one call a turn
+    if form in ("llama3", "harmony"):  # a call ends the turn
         return "call"
     if form == "mistral":
         more = '(", " call)*' if parallel else ""
         return f'{marker(tool_formats.MISTRAL_CALLS)} " "? "[" call {more} "]"'
     if form == "mistral-args":
         return f"({marker(tool_formats.MISTRAL_CALLS)} call){'+' if parallel else ''}"
-    # Qwen's XML form has no types to enforce, so a forced call is JSON there as well.
+    # llguidance enforces schemas in JSON alone, so forced arguments are JSON in Gemma's and Qwen's own forms as well.
+    if form == "gemma":
+        one = f"{marker(tool_formats.GEMMA_CALL_OPEN)} call {marker(tool_formats.GEMMA_CALL_CLOSE)}"
+        return f"({one})+" if parallel else one
     one = rf'{marker(tool_formats.CALL_OPEN)} "\n" call "\n" {marker(tool_formats.CALL_CLOSE)}'
     return rf'{one} ("\n" {one})*' if parallel else one

@@ -1,20 +1,38 @@
 """Tell a model's reasoning from its answer, as the text arrives."""
 
+from typing import NamedTuple
+
 from tplocal.core.text.streaming import held_back
 
-OPEN, CLOSE = "<think>", "</think>"
+
+class Tags(NamedTuple):
+    marker: str
+    close: str
+    label: str = ""  # follows the marker, as ordinary text
+
+    @property
+    def open(self) -> str:
+        return self.marker + self.label
+
+    def opened_by(self, prompt: str) -> bool:
+        """Some templates write the opening tag themselves."""
+        return prompt.rstrip().endswith(self.open)
 
 
-def opens_reasoning(prompt: str) -> bool:
-    """Some templates write the opening tag themselves."""
-    return prompt.rstrip().endswith(OPEN)
+THINK = Tags("<think>", "</think>")
+GEMMA_THOUGHT = Tags("<|channel>", "<channel|>", "thought")
+
+
+def tags_of(form: str) -> Tags:
+    return GEMMA_THOUGHT if form == "gemma" else THINK
 
 
 class ReasoningSplitter:
     """Reasoning counts only at the start of a reply. The white space around it belongs to neither part."""
 
-    def __init__(self, prompt_end: str) -> None:
-        self._inside: bool | None = True if opens_reasoning(prompt_end) else None  # None until it is known
+    def __init__(self, prompt_end: str, tags: Tags = THINK) -> None:
+        self._open, self._close = tags.open, tags.close
+        self._inside: bool | None = True if tags.opened_by(prompt_end) else None  # None until it is known
         self._at_edge = bool(self._inside)
         self._held = ""
 
@@ -23,19 +41,19 @@ class ReasoningSplitter:
         text, self._held, reasoning = self._held + text, "", ""
         if self._inside is None:
             start = text.lstrip()
-            if start.startswith(OPEN):
-                text, self._inside, self._at_edge = start.removeprefix(OPEN), True, True
-            elif OPEN.startswith(start) and not last:
+            if start.startswith(self._open):
+                text, self._inside, self._at_edge = start.removeprefix(self._open), True, True
+            elif self._open.startswith(start) and not last:
                 self._held = text
                 return "", ""
             else:
                 self._inside = False
         if self._inside:
-            thought, closed, text = self._trimmed(text).partition(CLOSE)
+            thought, closed, text = self._trimmed(text).partition(self._close)
             if closed:
                 reasoning, self._inside, self._at_edge = thought.rstrip(), False, True
             else:
-                reasoning = thought[: len(thought) - (0 if last else held_back(thought, CLOSE))].rstrip()
+                reasoning = thought[: len(thought) - (0 if last else held_back(thought, self._close))].rstrip()
                 self._held = thought[len(reasoning) :]
                 return reasoning, ""
         return reasoning, self._trimmed(text)

@@ -3,38 +3,23 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
+from tplocal.core.text import harmony
 from tplocal.core.text import tool_formats as tags
+from tplocal.core.text.gemma_arguments import read_arguments
+from tplocal.core.text.parts import Part, joined
 from tplocal.core.text.reader import Reader, Reading
-from tplocal.core.text.reasoning import ReasoningSplitter
+from tplocal.core.text.reasoning import ReasoningSplitter, tags_of
 from tplocal.core.text.tool_formats import ToolFormat
 from tplocal.core.text.xml_arguments import read_parameters
 
 
-class Part(NamedTuple):
-    """A `call` has the function's name, and the `arguments` after it join to that call's JSON."""
-
-    kind: Literal["reasoning", "text", "call", "arguments"]
-    text: str
-
-
-def joined(parts: Sequence[Part]) -> list[Part]:
-    """With neighbours of one kind merged."""
-    merged: list[Part] = []
-    for part in parts:
-        if merged and merged[-1].kind == part.kind != "call":
-            merged[-1] = Part(part.kind, merged[-1].text + part.text)
-        else:
-            merged.append(part)
-    return merged
-
-
 class ReplyParser:
-    def __init__(self, prompt_end: str, form: ToolFormat, tools: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, prompt_end: str, form: ToolFormat, tools: Sequence[Mapping[str, Any]] = ()) -> None:
         self.calls = 0
         self.whole = True  # whether the latest call's arguments came to their end
-        self._splitter = ReasoningSplitter(prompt_end)
+        self._splitter = ReasoningSplitter(prompt_end, tags_of(form))
         self._schemas = {tool["name"]: tool.get("parameters") for tool in tools}
         self._form = form
         self._reader = Reader()
@@ -42,16 +27,38 @@ class ReplyParser:
         self._space = ""  # white space is held until it is known not to border on a call
         self._after_call = False
         self._steps = self._reply()
+        if form == "harmony":
+            self._steps = harmony.read_messages(
+                self._reader, harmony.awaits_header(prompt_end), self._emit, self._ended_call
+            )
 
     def push(self, text: str, *, last: bool = False) -> list[Part]:
-        reasoning, answer = self._splitter.push(text, last=last)
+        reasoning, answer = ("", text) if self._form == "harmony" else self._splitter.push(text, last=last)
         self._parts = [Part("reasoning", reasoning)]
-        if self._schemas:
+        if self._schemas or self._form == "harmony":
             self._reader.unread, self._reader.ended = self._reader.unread + answer, last
             next(self._steps, None)
         else:
             self._parts.append(Part("text", answer))
         return joined([part for part in self._parts if part.text])
+
+    def split(self, text: str, *, last: bool = False) -> tuple[str, str]:
+        """For a chat without tools: the reasoning and the answer."""
+        parts = self.push(text, last=last)
+        reasoning, answer = (
+            "".join(part.text for part in parts if part.kind == kind) for kind in ("reasoning", "text")
+        )
+        return reasoning, answer
+
+    def _emit(self, part: Part) -> None:
+        # gpt-oss has been trained on tools of its own, and may turn to them where nobody offers any.
+        if part.kind in ("call", "arguments") and not self._schemas:
+            part = Part("reasoning", f"\n\n{part.text}: " if part.kind == "call" else part.text)
+        self.calls += part.kind == "call"
+        self._parts.append(part)
+
+    def _ended_call(self, whole: bool) -> None:
+        self.whole = whole
 
     def _say(self, text: str) -> None:
         text = (self._space + text).lstrip() if self._after_call else self._space + text
@@ -72,9 +79,13 @@ class ReplyParser:
                 yield from self._reader.take(";")
             yield from self._reader.until(self._say)
         else:
-            mistral = self._form in ("mistral", "mistral-args")
-            while (yield from self._reader.until(self._say, tags.MISTRAL_CALLS if mistral else tags.CALL_OPEN)):
-                yield from self._attempt(self._mistral_calls if mistral else self._tagged_call)
+            marker, read = tags.CALL_OPEN, self._tagged_call
+            if self._form in ("mistral", "mistral-args"):
+                marker, read = tags.MISTRAL_CALLS, self._mistral_calls
+            elif self._form == "gemma":
+                marker, read = tags.GEMMA_CALL_OPEN, self._gemma_call
+            while (yield from self._reader.until(self._say, marker)):
+                yield from self._attempt(read)
         self._parts.append(Part("text", self._space))
 
     def _attempt(self, read: Callable[[], Reading[None]]) -> Reading[bool]:
@@ -97,6 +108,15 @@ class ReplyParser:
         else:
             yield from self._json_call()
         yield from reader.take(tags.CALL_CLOSE)
+
+    def _gemma_call(self) -> Reading[None]:
+        reader = self._reader
+        name: list[str] = []
+        yield from reader.take(tags.GEMMA_CALL_OPEN)
+        if (yield from reader.take("call:")) and (yield from reader.until(name.append, "{", "<", "\n")) == "{" and name:
+            self._begin("".join(name).strip())
+            self.whole = yield from read_arguments(reader, self._argue)
+            yield from reader.take(tags.GEMMA_CALL_CLOSE)
 
     def _mistral_calls(self) -> Reading[None]:
         reader = self._reader

@@ -15,7 +15,7 @@ import tokenizers
 from tplocal.core.checkpoint.files import MAX_TABLE_BYTES, damaged, read_optional_json, read_text
 from tplocal.core.checkpoint.text_files import TEXT_FILES, tokenizer_file
 from tplocal.core.errors import InputError
-from tplocal.core.text import reasoning, tool_formats
+from tplocal.core.text import harmony, reasoning, tool_formats
 from tplocal.core.text.baichuan import SentencePieceTokenizer
 
 _CONVERSION_SECONDS = 180
@@ -27,7 +27,7 @@ loader = getattr(transformers, kind)
 tokenizer = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True, **json.loads(options))
 tokenizer.backend_tokenizer.save(target)
 """
-_MARKERS = (reasoning.OPEN, reasoning.CLOSE, *tool_formats.MARKERS)
+_MARKERS = (*reasoning.THINK, *reasoning.GEMMA_THOUGHT, *tool_formats.MARKERS)
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _SENTENCEPIECE_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
@@ -61,7 +61,9 @@ class _JsonTokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder().items()
-        self._silent = {token for token, entry in added if entry.special and entry.content not in _MARKERS}
+        # Other models end their turns with some of Harmony's markers.
+        markers = _MARKERS + harmony.MARKERS * (self.token_id(harmony.CHANNEL) is not None)
+        self._silent = {token for token, entry in added if entry.special and entry.content not in markers}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch form releases the GIL, so a long prompt does not hold up other streams.

@@ -5,13 +5,27 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from tplocal.core.text import harmony
+
 # `prompted` is for a template that knows no tools, or a format that is not known here. It is read like `hermes`.
-ToolFormat = Literal["hermes", "qwen-xml", "llama3", "mistral", "mistral-args", "prompted"]
+ToolFormat = Literal["hermes", "qwen-xml", "llama3", "mistral", "mistral-args", "gemma", "harmony", "prompted"]
 Message = Mapping[str, Any]
 
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 MISTRAL_CALLS, MISTRAL_ARGUMENTS, MISTRAL_ID = "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"
-MARKERS = (CALL_OPEN, CALL_CLOSE, MISTRAL_CALLS, MISTRAL_ARGUMENTS, MISTRAL_ID)
+GEMMA_CALL_OPEN, GEMMA_CALL_CLOSE, GEMMA_QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
+MARKERS = (
+    CALL_OPEN,
+    CALL_CLOSE,
+    MISTRAL_CALLS,
+    MISTRAL_ARGUMENTS,
+    MISTRAL_ID,
+    GEMMA_CALL_OPEN,
+    GEMMA_CALL_CLOSE,
+    GEMMA_QUOTE,
+)
+# These end a reply, although not every release's config lists them.
+STOPS: dict[ToolFormat, tuple[str, ...]] = {"gemma": ("<turn|>", "<|tool_response>"), "harmony": harmony.STOPS}
 
 _INSTRUCTIONS = f"""You can call these functions, described as JSON:
 {{}}
@@ -24,8 +38,12 @@ Its result comes back between <tool_response> tags. If no function is needed, an
 
 
 def detect_format(template: str) -> ToolFormat:
+    if harmony.CHANNEL in template and harmony.MESSAGE in template:
+        return "harmony"
     if "tools" not in template:
         return "prompted"
+    if GEMMA_CALL_OPEN in template:
+        return "gemma"
     if MISTRAL_CALLS in template:
         return "mistral-args" if MISTRAL_ARGUMENTS in template else "mistral"
     if CALL_OPEN in template and "<function=" in template:
@@ -43,6 +61,8 @@ def for_template(
         return _in_plain_turns(messages, tools), None
     if form in ("mistral", "mistral-args"):
         messages = list(map(_with_short_ids, messages))
+    if form == "harmony":
+        messages = list(harmony.template_turns(messages))
     return messages, [{"type": "function", "function": tool} for tool in tools] or None
 
 

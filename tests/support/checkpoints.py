@@ -1,12 +1,14 @@
 """Tiny random checkpoints, saved by transformers, with sizes that divide by nothing."""
 
 import json
+from copy import deepcopy
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from support import baichuan
+from support.recent_families import TEXT_CONFIGS, as_published
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 331
@@ -61,6 +63,7 @@ TINY = {
     "qwen3_moe": _EXPERTS | {"norm_topk_prob": True, "head_dim": 16},
     "baichuan": {"model_type": "baichuan", "model_max_length": 1024, "max_position_embeddings": None},
     "baichuan-7b": {"model_type": "baichuan"},
+    **TEXT_CONFIGS,
 }
 # These are published as .bin files, in so many shards.
 _BIN_SHARDS = {"opt": 1, "early-llama": 3, "baichuan": 3, "baichuan-7b": 1}
@@ -68,13 +71,24 @@ _BIN_SHARDS = {"opt": 1, "early-llama": 3, "baichuan": 3, "baichuan-7b": 1}
 
 def tiny_config(name, **changes):
     settings = json.loads(json.dumps({"model_type": name} | _COMMON | TINY[name] | changes))
+    if name in TEXT_CONFIGS:
+        return as_published(settings)
     if settings["model_type"] != "baichuan":
         return transformers.AutoConfig.for_model(**settings).to_dict()
     kept = {key: value for key, value in settings.items() if value is not None and key != "num_key_value_heads"}
     return kept | {"rms_norm_eps": 1e-6, "torch_dtype": "bfloat16"}
 
 
+def build_model(config):
+    auto = transformers.AutoModelForImageTextToText if "text_config" in config else transformers.AutoModelForCausalLM
+    return auto.from_config(transformers.AutoConfig.for_model(**deepcopy(config)))
+
+
 def _random_weight(name, shape):
+    if name.endswith("dt_bias"):  # so that some heads remember hundreds of tokens
+        return torch.randn(shape) * 2 - 5
+    if name.endswith("gate_up_proj_bias"):  # up to gpt-oss's limit, and past it
+        return torch.randn(shape) * 4
     if len(shape) > 1:
         return torch.randn(shape) * shape[-1] ** -0.5
     return torch.randn(shape) * 0.3 + (0.0 if name.endswith("bias") else 1.0)
@@ -87,10 +101,14 @@ def save_tiny(folder, name, *, shard_size="1GB", **changes):
         (folder / "config.json").write_text(json.dumps(config))
         weights = {key: _random_weight(key, shape).bfloat16() for key, shape in baichuan.weight_shapes(config).items()}
     else:
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
-        for key, parameter in model.named_parameters():
+        model = build_model(config)
+        scalars = [(key, each) for key, each in model.named_buffers() if key.endswith("layer_scalar")]
+        for key, parameter in (*model.named_parameters(), *scalars):
             parameter.data = _random_weight(key, parameter.shape)
-        model.bfloat16().save_pretrained(folder, max_shard_size=shard_size)
+        # Qwen3.5's experts are published fused, as transformers holds them.
+        model.bfloat16().save_pretrained(folder, max_shard_size=shard_size, save_original_format=name != "qwen3_5_moe")
+        if name in TEXT_CONFIGS:
+            (folder / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
         weights = model.state_dict()
     if name in _BIN_SHARDS:
         _save_as_published(folder, name, weights)

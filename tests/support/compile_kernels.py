@@ -12,9 +12,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from support.kernel_cases import as_fp8, attention_case, packed_case
+from support.kernel_cases import PIECES, as_fp8, attention_case, delta_case, heads_of, packed_case
 from tplocal.core.kernels import gpu
-from tplocal.core.kernels.interface import Experts, NormWeights
+from tplocal.core.kernels.interface import Experts, NormWeights, Scoring
 
 shared_bytes = {}
 
@@ -41,21 +41,21 @@ def compile_only(kernel, grid):
 triton.runtime.driver.set_active(AbsentCard())
 JITFunction.__getitem__ = compile_only
 
-for dtype, head_dim in ((torch.bfloat16, 128), (torch.float16, 256)):
+for dtype, head_dim in ((torch.bfloat16, 128), (torch.float16, 256), (torch.bfloat16, 512)):
     qkv, batch, cache, rope, norms = attention_case(8, 2, head_dim, dtype, "cpu")
-    rope, norms, slopes = (rope, norms, None) if head_dim == 128 else (None, None, torch.ones(8))
-    gpu.attend(gpu.rotate_and_store(qkv, batch, cache, rope, norms), batch, cache, None, slopes)
+    cache = as_fp8(cache) if head_dim == 128 else cache
+    gpu.rotate_and_store(heads_of(qkv, cache), batch, cache, rope, norms)
+    gpu.attend(qkv[:, :8], batch, cache, Scoring(1.0, **{"slopes" if head_dim == 256 else "sinks": torch.ones(8)}))
+gpu.delta_net(*delta_case(2, 6, 128, 128, torch.bfloat16, "cpu", PIECES))
 x = torch.zeros(1, 4096, dtype=torch.bfloat16)
 gpu.add_norm(x, x, NormWeights(x[0], 1e-6, x[0]))
 gpu.activate(x, "silu", True)
 experts = Experts(x.new_empty(8, 256, 4096), x.new_empty(8, 4096, 128), "silu")
 for rows in (1, 128):
     gpu.mix_experts(x.repeat(rows, 1), experts, *gpu.route(x.new_empty(rows, 8), 2, True))
-for code, options in (("int4", {"zeros": True}), ("fp8", {"row_block": 128})):
-    matrix, _ = packed_case(code, 256, 4096, 128, "cpu", **options)
-    for rows in (1, 40, 300):
+for code, options in (("int4", {"zeros": True}), ("fp4", {}), ("fp8", {"row_block": 128})):
+    matrix, _ = packed_case(code, 256, 4096, 32 if code == "fp4" else 128, "cpu", **options)
+    for rows in (1, 40, 300) if code == "int4" else (40,):
         gpu.packed_linear(x.repeat(rows, 1), matrix, None)
-qkv, batch, cache, rope, norms = attention_case(8, 2, 128, torch.bfloat16, "cpu")
-gpu.attend(gpu.rotate_and_store(qkv, batch, as_fp8(cache), rope, None), batch, as_fp8(cache), None, None)
 gpu.linear(x, x.repeat(16, 1), x[0, :16])
 print(json.dumps(shared_bytes))

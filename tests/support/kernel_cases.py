@@ -7,9 +7,17 @@ import torch
 from tplocal.core.engine.batching import BatchBuilder, Uploader
 from tplocal.core.families.rope import Rope
 from tplocal.core.kernels.codes import encode_heads, pack_codes, pack_zeros
-from tplocal.core.kernels.interface import KvCache, NormWeights, PackedMatrix
+from tplocal.core.kernels.interface import (
+    DeltaWeights,
+    HeadNorms,
+    Heads,
+    KvCache,
+    NormWeights,
+    PackedMatrix,
+    RecurrentState,
+)
 from tplocal.core.layers.positions import rotary_table
-from tplocal.core.messages import Piece
+from tplocal.core.messages import Piece, Step
 from tplocal.core.plan.capacity import Capacity
 from tplocal.core.scheduling.pages import PAGE_TOKENS
 
@@ -20,10 +28,10 @@ PIECES = ((0, 1), (15, 1), (16, 1), (300, 1), (0, 2), (45, 140))
 def packed_case(code, rows, inputs, group, device, *, row_block=1, zeros=False, scattered=False):
     """A random packed matrix, and its weights as worked out before the packing."""
     torch.manual_seed(rows + inputs)
-    bits, groups = 4 if code == "int4" else 8, -(-inputs // group)
+    bits, groups = int(code[-1]), -(-inputs // group)
     codes = torch.randint(1 << bits, (rows, inputs), dtype=torch.uint8)
     codes[(codes & 127) == 127] = 0  # NaN in FP8
-    spread = {"int4": 6, "int8": 100, "fp8": 100}[code] * inputs**0.5
+    spread = {"int4": 6, "int8": 100, "fp4": 3, "fp8": 100}[code] * inputs**0.5
     scales = ((torch.rand(groups, rows // row_block) + 0.5) / spread).bfloat16().float()
     offsets = torch.randint(1 << bits, (groups, rows), dtype=torch.uint8)
     tables, members = torch.arange(rows, dtype=torch.int32) * 2 // rows, (torch.arange(inputs) // group).repeat(2, 1)
@@ -34,6 +42,10 @@ def packed_case(code, rows, inputs, group, device, *, row_block=1, zeros=False, 
     if zeros:
         numbers = codes.float() - offsets.T.gather(1, own)
     tensors = {"codes": pack_codes(codes, bits), "scales": scales if code == "fp8" else scales.bfloat16()}
+    if code == "fp4":
+        exponents, mantissas = codes >> 1 & 3, (codes & 1) / 2
+        numbers = torch.where(exponents > 0, (1 + mantissas) * 2.0**exponents / 2, mantissas) * (1 - 2.0 * (codes >> 3))
+        scales, tensors["scales"] = scales.log2().round().exp2(), (scales.log2().round() + 127).byte()
     tensors |= {"zeros": pack_zeros(offsets, bits)} if zeros else {}
     tensors |= {"groups": members.int(), "tables": tables[::4].contiguous()} if scattered else {}
     matrix = PackedMatrix(code, inputs, group, row_block, **{name: each.to(device) for name, each in tensors.items()})
@@ -45,9 +57,14 @@ def as_fp8(cache):
     return KvCache(keys, values, key_exponents, value_exponents)
 
 
-def attention_case(heads, kv_heads, head_dim, dtype, device, spans=PIECES):
+def heads_of(qkv, cache, step=1):
+    """With a step of 2, every other query is a gate."""
+    queries, keys, values = qkv.tensor_split([-2 * cache.keys.shape[1], -cache.keys.shape[1]], dim=1)
+    return Heads(queries[:, ::step], keys, values)
+
+
+def _batch(spans, device):
     torch.manual_seed(0)
-    device = torch.device(device)
     context = max(start + length for start, length in spans)
     page_counts = [(start + length - 1) // PAGE_TOKENS + 1 for start, length in spans]
     free = random.Random(0).sample(range(1, sum(page_counts) + 1), sum(page_counts))
@@ -56,9 +73,34 @@ def attention_case(heads, kv_heads, head_dim, dtype, device, spans=PIECES):
         for slot, (start, length) in enumerate(spans)
     ]
     capacity = Capacity(context=context, pages=sum(page_counts) + 1, max_batch=len(spans), chunk_tokens=context)
-    builder = BatchBuilder(capacity, Uploader(device, pinned_memory=False))
-    builder.add_pages(pieces)
-    batch = builder.batch(pieces, builder.columns(pieces))
+    builder = BatchBuilder(capacity, Uploader(torch.device(device), pinned_memory=False))
+    builder.update_tables(Step(pieces, slot_states=[(slot, len(spans) - slot) for slot in range(len(spans))]))
+    return builder.batch(pieces, builder.columns(pieces)), capacity
+
+
+def delta_case(key_heads, heads, key_dim, value_dim, dtype, device, spans):
+    """Keys are nearly alike and decay is slow, which makes the writes depend most on each other."""
+    batch, _ = _batch(spans, device)
+    channels, rows = 2 * key_heads * key_dim + heads * value_dim, len(batch.tokens)
+    qkvz = torch.randn(rows, channels + heads * value_dim)
+    qkvz[:, key_heads * key_dim : 2 * key_heads * key_dim] += 4
+    states = torch.randn(len(spans) + 1, heads * key_dim * value_dim + 4 * channels, device=device)
+    matrices, recent = states.tensor_split([-4 * channels], dim=1)
+    state = RecurrentState(matrices.unflatten(1, (heads, key_dim, -1)), recent.unflatten(1, (4, -1)))
+    for piece, index in zip(batch.pieces, batch.piece_states, strict=True):
+        state.recent[index, piece.start :] = torch.nan if not piece.start else 0
+        if not piece.start:
+            states[index] = torch.nan
+    small = (
+        each.to(device) for each in (torch.randn(channels, 4) / 2, torch.randn(heads), torch.linspace(-8, 1, heads))
+    )
+    weights = DeltaWeights(*small, NormWeights((1 + torch.randn(value_dim) / 4).to(device, dtype), 1e-6))
+    return qkvz.to(device, dtype), (torch.randn(rows, 2 * heads) + 1).to(device, dtype), batch, state, weights
+
+
+def attention_case(heads, kv_heads, head_dim, dtype, device, spans=PIECES):
+    batch, capacity = _batch(spans, device)
+    pieces, context = batch.pieces, capacity.context
 
     def normal(*shape):
         return torch.randn(shape).to(device, dtype)
@@ -67,6 +109,6 @@ def attention_case(heads, kv_heads, head_dim, dtype, device, spans=PIECES):
     for piece, rows in zip(pieces, batch.history_rows, strict=True):
         for tensor in (cache.keys, cache.values):
             tensor[rows[: piece.start]] = normal(piece.start, kv_heads, head_dim)
-    norms = NormWeights(1 + normal(head_dim) / 4, 1e-6), NormWeights(1 + normal(head_dim) / 4, 1e-6)
+    norms = HeadNorms(*(NormWeights(normal(head_dim) / 4, 1e-6, offset=1) for _ in range(2)), values=True)
     qkv = normal(len(batch.tokens), heads + 2 * kv_heads, head_dim)
     return qkv, batch, cache, rotary_table(Rope(head_dim, 1e4), context, device), norms

@@ -27,6 +27,17 @@ _CHANGES = {
     "qwen3_moe": {"moe_intermediate_size": 256, "num_experts": 4},
     "phi3": {"hidden_size": 384, "partial_rotary_factor": 0.375},
     "llama": {"hidden_size": 384},
+    "qwen3_5": {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "full_attention_interval": 2},
+    "qwen3_next": {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "full_attention_interval": 2}
+    | {"num_experts": 4, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128},
+    "gemma4": {
+        "num_hidden_layers": 4,
+        "intermediate_size": 384,
+        "global_head_dim": 64,
+        "tie_word_embeddings": True,
+        "vocab_size_per_layer_input": 352,
+    },
+    "gpt_oss": {"hidden_size": 160, "intermediate_size": 416},
 }
 
 
@@ -115,7 +126,8 @@ def _by_hand(base, folder, config):
     left_out = tuple(f"{name}.weight" for name in config.get("modules_to_not_convert", ()))
     torch.manual_seed(0)
     for name, weight in list(weights.items()):
-        if not name.endswith("_proj.weight") or name.endswith(left_out):
+        linear = name.endswith(("_proj.weight", "_qkv.weight", "_z.weight", "_qkvz.weight")) and "vis" not in name
+        if not linear or name.endswith(left_out):
             stored[name] = weight
             continue
         module = _fp8_module if config["quant_method"] == "fp8" else _gptq_module
@@ -124,6 +136,26 @@ def _by_hand(base, folder, config):
     shutil.copytree(base, folder)
     save_file(stored, folder / "model.safetensors")
     edit_json(folder / "config.json", quantization_config=config)
+    return weights
+
+
+def _mxfp4(base, folder):
+    """Random codes, which transformers decodes."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    weights, stored = load_file(base / "model.safetensors"), {}
+    torch.manual_seed(0)
+    for name, weight in list(weights.items()):
+        if not name.endswith("_proj"):
+            stored[name] = weight
+            continue
+        experts, inputs, outputs = weight.shape
+        blocks = stored[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = stored[f"{name}_scales"] = torch.randint(119, 123, blocks.shape[:3], dtype=torch.uint8)
+        weights[name] = convert_moe_packed_tensors(blocks, scales).cpu()
+    shutil.copytree(base, folder)
+    save_file(stored, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
     return weights
 
 
@@ -159,6 +191,10 @@ FORMATS = {
     ),
     "fp8-blocks": ("qwen3", _by_hand, {"config": _BLOCKS | {"modules_to_not_convert": ["layers.1.self_attn.o_proj"]}}),
     "fp8-experts": ("qwen3_moe", _by_hand, {"config": _BLOCKS | {"modules_to_not_convert": []}}),
+    "fp8-hybrid": ("qwen3_5", _by_hand, {"config": _BLOCKS | {"modules_to_not_convert": ["in_proj_a", "in_proj_b"]}}),
+    "gptq-hybrid": ("qwen3_next", _by_hand, _gptq(4, 32, False, dynamic={"-:.*in_proj_ba": {}})),
+    "gptq-gemma": ("gemma4", _by_hand, _gptq(4, 128, False)),
+    "mxfp4": ("gpt_oss", _mxfp4, {}),
 }
 
 

@@ -20,6 +20,10 @@ def load_reference(folder, dtype=torch.float32):
     ).eval()
 
 
+def vocabulary_of(reference):
+    return getattr(reference.config, "text_config", reference.config).vocab_size
+
+
 def random_prompt(length, seed):
     numbers = random.Random(seed)
     return [numbers.randrange(256) for _ in range(length)]
@@ -41,32 +45,46 @@ def reference_logprobs(reference, prompt, generated):
 
 
 def exercise(model, vocabulary, long_prompt):
-    """Prompts and their generations: alone, batched with one that needs several chunks, and after a prefix hit."""
+    """Prompts and their generations: alone, batched with one that needs several chunks, and after prefix hits."""
     alone = random_prompt(37, 0)
     runs = [(alone, start(model, alone, vocabulary).wait())]
+    follow_up = alone + runs[0][1].tokens + random_prompt(9, 1)
+    runs.append((follow_up, start(model, follow_up, vocabulary, 2).wait()))
+    assert runs[-1][1].cached_tokens == 48
     batched = [random_prompt(length, length) for length in (1, 16, long_prompt, 50, 2)]
-    runs += [(prompt, start(model, prompt, vocabulary)) for prompt in batched]
+    runs += [(prompt, start(model, prompt, vocabulary, 5)) for prompt in batched]
     for _, generation in runs:
         generation.wait()
-    follow_up = alone + runs[0][1].tokens + random_prompt(9, 1)
-    runs.append((follow_up, start(model, follow_up, vocabulary).wait()))
-    assert runs[-1][1].cached_tokens == 48
+    # As when a template drops the reasoning, and the tags that opened it.
+    reworded = batched[2][:-3] + random_prompt(20, 2)
+    runs.append((reworded, start(model, reworded, vocabulary, 2).wait()))
+    assert runs[-1][1].cached_tokens > long_prompt - 32
     return runs
 
 
 def assert_matches_in_float32(model, folder, long_prompt=600):
     reference = load_reference(folder)
-    for prompt, generation in exercise(model, reference.config.vocab_size, long_prompt):
+    for prompt, generation in exercise(model, vocabulary_of(reference), long_prompt):
         expected = reference_logprobs(reference, prompt, generation.tokens)
         torch.testing.assert_close(logprobs_of(generation), expected, atol=FLOAT32_TOLERANCE, rtol=0)
         assert generation.tokens == expected.argmax(-1).tolist()
+
+
+def assert_matches_under_pressure(model, folder):
+    """For a model with room for little more than one of these, so that they pre-empt each other."""
+    reference, prompts = load_reference(folder), [random_prompt(44 + seed, seed) for seed in range(3)]
+    generations = [start(model, prompt, vocabulary_of(reference), tokens=22) for prompt in prompts]
+    for prompt, generation in zip(prompts, generations, strict=True):
+        actual = logprobs_of(generation)
+        expected = reference_logprobs(reference, prompt, generation.tokens)
+        torch.testing.assert_close(actual, expected, atol=FLOAT32_TOLERANCE, rtol=0)
 
 
 def assert_matches_in_16_bits(model, folder, dtype, long_prompt=600, device="cpu"):
     """Our distance from float32 may be at most 1.5 times that of transformers in the same dtype."""
     exact, rounded = load_reference(folder).to(device), load_reference(folder, dtype).to(device)
     ours, theirs = [], []
-    for prompt, generation in exercise(model, exact.config.vocab_size, long_prompt):
+    for prompt, generation in exercise(model, vocabulary_of(exact), long_prompt):
         expected = reference_logprobs(exact, prompt, generation.tokens)
         ours.append(logprobs_of(generation) - expected)
         theirs.append(reference_logprobs(rounded, prompt, generation.tokens) - expected)

@@ -6,6 +6,7 @@ import math
 
 import numpy
 
+from tplocal.core.checkpoint.shapes import shape_config
 from tplocal.core.families.registry import describe
 from tplocal.core.families.weights import expected_tensors
 
@@ -52,6 +53,12 @@ SHAPES = {
         shared_expert_intermediate_size=20_480,
     ),
     "Qwen3-30B-A3B": _shape("qwen3_moe", 48, 2048, 6144, 32, 4, 151_936, 40_960, **_experts(128, 768), head_dim=128),
+    "Qwen3.5-27B": shape_config("Qwen3.5-27B"),
+    "gemma-3-27b": _shape("gemma3_text", 62, 5376, 21_504, 32, 16, 262_208, 131_072, head_dim=128, sliding_window=1024),
+    "gpt-oss-20b": _shape(
+        "gpt_oss", 24, 2880, 2880, 64, 8, 201_088, 131_072, num_local_experts=32, num_experts_per_tok=4
+    )
+    | {"quantization_config": {"quant_method": "mxfp4"}},
     "Qwen3-8B": _shape("qwen3", 36, 4096, 12_288, 32, 8, 151_936, 40_960),
     "Qwen3-32B": _shape("qwen3", 64, 5120, 25_600, 64, 8, 151_936, 40_960),
 }

@@ -1,16 +1,15 @@
-"""The real planner, loader and decoder for several shards, as threads of this process.
+"""The real planner, loader, scheduler and decoder for several shards, as threads of this process.
 
 A launch takes seconds a rank, nearly all of it importing torch. This is for tests with many cases.
 """
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 
 import torch
 
 from tplocal.core.checkpoint.resolve import resolve
-from tplocal.core.engine.arena import allocate_caches, allocate_weights
+from tplocal.core.engine.arena import allocate_weights
 from tplocal.core.engine.batching import Uploader
 from tplocal.core.engine.group import Group
 from tplocal.core.engine.loader import load_weights
@@ -18,10 +17,11 @@ from tplocal.core.engine.runner import Runner
 from tplocal.core.hardware.discovery import discover
 from tplocal.core.kernels import gpu, plain
 from tplocal.core.launch.spawn import assignment_of
-from tplocal.core.layers.decoder import Decoder
 from tplocal.core.layers.parts import Parts
-from tplocal.core.messages import Piece, Step
+from tplocal.core.messages import Choice, Piece, Step, Submit
 from tplocal.core.plan.planner import make_plan
+from tplocal.core.sampling import Sampling
+from tplocal.core.scheduling.scheduler import Scheduler
 from tplocal.core.settings import parse_settings
 
 
@@ -30,17 +30,17 @@ class _Threads(Group):
 
     def __init__(self, rank, device, meeting, parts, turn):
         super().__init__(rank, len(parts), device)
-        self._meeting, self._parts, self.turn = meeting, parts, turn
+        self._meeting, self._parts, self._turn = meeting, parts, turn
 
     def _exchange(self, x, combine):
         self._parts[self.rank] = x
-        self.turn.release()
+        self._turn.release()
         try:
             self._meeting.wait()
             result = combine(self._parts)
             self._meeting.wait()
         finally:
-            self.turn.acquire()
+            self._turn.acquire()
         return result
 
     def all_reduce(self, x):
@@ -62,33 +62,69 @@ def loaded(plan, rank, device="cpu"):
     return assignment, weights
 
 
+class _Answer:
+    def __init__(self, advance):
+        self.tokens, self.logprobs, self.cached_tokens, self.finished = [], [], 0, False
+        self._advance = advance
+
+    def wait(self):
+        while not self.finished:
+            self._advance()
+        return self
+
+
+class ThreadedModel:
+    """Completes greedily, as a launched model does. Nothing runs until an answer is waited for."""
+
+    def __init__(self, plan, device="cpu"):
+        device, tp = torch.device(device), plan.layout.tp
+        self._meeting, self._turn, parts = threading.Barrier(tp), threading.Lock(), [None] * tp
+        self.scheduler, self._answers, self._runners = Scheduler(plan.layout.capacity), [], []
+        for rank in range(tp):
+            assignment, weights = loaded(plan, rank, device)
+            group = _Threads(rank, device, self._meeting, parts, self._turn)
+            own = Parts(weights, gpu if device.type == "cuda" else plain, group)
+            self._runners.append(Runner(assignment, own, Uploader(device, False)))
+
+    def run(self, step, score=None):
+        def on(runner):
+            with self._turn, torch.no_grad():
+                try:
+                    return runner.logits(step, score if runner is self._runners[0] else None)
+                except threading.BrokenBarrierError:
+                    return None
+                except BaseException:
+                    self._meeting.abort()
+                    raise
+
+        with ThreadPoolExecutor(len(self._runners)) as pool:
+            first, *_ = pool.map(on, self._runners)
+        return first
+
+    def complete(self, prompt, max_tokens, **unused):
+        self.scheduler.add(Submit(len(self._answers), prompt, Sampling(), 0, max_tokens, frozenset()))
+        self._answers.append(_Answer(self._advance))
+        return self._answers[-1]
+
+    def _advance(self):
+        scheduled = self.scheduler.schedule()
+        logits = self.run(scheduled.step)
+        rows = [] if logits is None else logits.float().log_softmax(1).cpu()
+        outputs = self.scheduler.record(scheduled, [Choice(int(row.argmax())) for row in rows])
+        for output, row in zip(outputs, rows, strict=True):
+            answer = self._answers[output.id]
+            answer.tokens.append(output.choice.token)
+            answer.logprobs.append(row.tolist())
+            answer.cached_tokens, answer.finished = output.reused_tokens, bool(output.finish)
+
+
 def sharded_logprobs(plan, tokens, device="cpu"):
     """After each token. They are read as a long chunk, two short ones, and then one at a time."""
-    device, tp, end = torch.device(device), plan.layout.tp, len(tokens)
-    meeting, parts, turn = threading.Barrier(tp), [None] * tp, threading.Lock()
-    edges = [0, end - 50, end - 10, *range(end - 3, end + 1)]
-
-    def run(rank):
-        group = _Threads(rank, device, meeting, parts, turn)
-        with turn, torch.no_grad():
-            try:
-                assignment, weights = loaded(plan, rank, device)
-                model, shard, capacity = assignment.model, assignment.shard, assignment.capacity
-                caches = allocate_caches(model, shard, capacity.pages, getattr(torch, plan.dtype), device)
-                kernels = gpu if device.type == "cuda" else plain
-                decoder = Decoder(Parts(weights, kernels, group), model, shard, caches, capacity.context)
-                runner, rows = Runner(assignment, decoder, group, Uploader(device, False)), []
-                pages = list(range(1, capacity.pages_per_sequence + 1))
-                for start, stop in pairwise(edges):
-                    piece = Piece(0, start, tokens[start:stop], False, 0, pages, stop - start)
-                    runner.logits(Step([piece]), lambda slot, position, logits: rows.append(logits))
-                return torch.cat(rows).float().log_softmax(1).cpu()
-            except threading.BrokenBarrierError:
-                return None
-            except BaseException:
-                meeting.abort()
-                raise
-
-    with ThreadPoolExecutor(tp) as pool:
-        first, *_ = pool.map(run, range(tp))
-    return first
+    model, rows, start = ThreadedModel(plan, device), [], 0
+    pages = list(range(1, plan.layout.capacity.pages_per_sequence + 1))
+    window_pages = [(0, place, page) for place, page in enumerate(pages) if plan.layout.capacity.window]
+    for stop in (len(tokens) - left for left in (50, 10, 2, 1, 0)):
+        piece = Piece(0, start, tokens[start:stop], False, 0, pages, stop - start)
+        model.run(Step([piece], (), window_pages, [(0, 1)]), lambda slot, position, logits: rows.append(logits))
+        start = stop
+    return torch.cat(rows).float().log_softmax(1).cpu()

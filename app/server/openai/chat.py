@@ -11,7 +11,7 @@ from tplocal.app.server.openai.choices import Envelope, token_text
 from tplocal.app.server.replies import Reply, interleaved, start_replies
 from tplocal.core.messages import Choice
 from tplocal.core.text.codec import Codec
-from tplocal.core.text.reply_parser import Part, joined
+from tplocal.core.text.parts import Part, joined
 
 
 async def chat_completions(request: Request) -> Response:

@@ -5,6 +5,7 @@ A value that changes from step to step is never a compile-time constant and is l
 """
 
 from tplocal.core.kernels.gpu.attention import attend
+from tplocal.core.kernels.gpu.delta_net import delta_net
 from tplocal.core.kernels.gpu.experts import mix_experts, route
 from tplocal.core.kernels.gpu.linear import linear
 from tplocal.core.kernels.gpu.packed import mix_packed_experts, packed_linear
@@ -15,6 +16,7 @@ __all__ = [
     "activate",
     "add_norm",
     "attend",
+    "delta_net",
     "linear",
     "mix_experts",
     "mix_packed_experts",

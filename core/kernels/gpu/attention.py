@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tplocal.core.kernels.gpu.card import multiprocessors
 from tplocal.core.kernels.gpu.decoding import FP8_LIFT, fp8_unlifted
-from tplocal.core.kernels.interface import Batch, KvCache
+from tplocal.core.kernels.interface import Batch, KvCache, Scoring
 from tplocal.core.scheduling.pages import PAGE_TOKENS
 
 _MAX_SPLITS = 32
@@ -103,6 +103,7 @@ def _attend_split(
     value_exponents: tl.tensor,
     table_width: int,
     query_stride: int,
+    head_stride: int,
     kv_heads: int,
     group: int,
     window: int,
@@ -119,7 +120,7 @@ def _attend_split(
     members, dims = tl.arange(0, GROUP_BLOCK), tl.arange(0, DIM_BLOCK)[None, :]
     heads = kv_head * group + members
     inside = (members < group)[:, None] & (dims < HEAD_DIM)
-    tile = tl.load(queries + row * query_stride + heads[:, None] * HEAD_DIM + dims, inside, 0.0)
+    tile = tl.load(queries + row * query_stride + heads[:, None] * head_stride + dims, inside, 0.0)
 
     position = tl.load(positions + row)
     oldest = tl.maximum(position + 1 - window, 0)
@@ -156,19 +157,23 @@ def _merge_splits(
     totals: tl.tensor,
     statistics: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     splits: int,
     HEAD_DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     SPLIT_BLOCK: tl.constexpr,
 ) -> None:
-    head = tl.program_id(0)  # counted across rows
+    head = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)  # counted across rows
     used, dims = tl.arange(0, SPLIT_BLOCK) < splits, tl.arange(0, DIM_BLOCK)
     partials = head * splits + tl.arange(0, SPLIT_BLOCK)
     peaks = tl.load(statistics + partials * 2, used, -float("inf"))
     masses = tl.load(statistics + partials * 2 + 1, used, 0.0)
     parts = tl.load(totals + partials[:, None] * HEAD_DIM + dims, used[:, None] & (dims < HEAD_DIM), 0.0)
     weights = tl.exp2(peaks - tl.max(peaks))
-    merged = tl.sum(parts * weights[:, None], 0) / tl.sum(masses * weights)
+    mass = tl.sum(masses * weights)
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + tl.program_id(0)) * _LOG2_E - tl.max(peaks))
+    merged = tl.sum(parts * weights[:, None], 0) / mass
     tl.store(out + head * HEAD_DIM + dims, merged, dims < HEAD_DIM)
 
 
@@ -178,6 +183,7 @@ def _attend_chunk(
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     chunk_edges: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
@@ -187,6 +193,7 @@ def _attend_chunk(
     value_exponents: tl.tensor,
     table_width: int,
     query_stride: int,
+    head_stride: int,
     kv_heads: int,
     group: int,
     window: int,
@@ -206,8 +213,8 @@ def _attend_chunk(
         rows = (first_row + members)[:, None]
         inside = (members < count)[:, None] & (dims < HEAD_DIM)
         first_position = tl.load(positions + first_row)
-        total, _, mass = _attend_range(
-            tl.load(queries + rows * query_stride + head * HEAD_DIM + dims, inside, 0.0),
+        total, peak, mass = _attend_range(
+            tl.load(queries + rows * query_stride + head * head_stride + dims, inside, 0.0),
             first_position + tl.minimum(members, count - 1),
             head + tl.zeros_like(members),
             slopes,
@@ -226,10 +233,12 @@ def _attend_chunk(
             KEY_BLOCK,
             PAGE,
         )
+        if sinks is not None:
+            mass += tl.exp2(tl.load(sinks + head) * _LOG2_E - peak)
         tl.store(out + (rows * tl.num_programs(0) + head) * HEAD_DIM + dims, total / mass[:, None], inside)
 
 
-def attend(queries: Tensor, batch: Batch, cache: KvCache, window: int | None, slopes: Tensor | None) -> Tensor:
+def attend(queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring) -> Tensor:
     _, heads, head_dim = queries.shape
     kv_heads = cache.keys.shape[1]
     group = heads // kv_heads
@@ -237,19 +246,20 @@ def attend(queries: Tensor, batch: Batch, cache: KvCache, window: int | None, sl
     dim_block = max(16, triton.next_power_of_2(head_dim))
     # Tiles of 16 KiB keep every stage within the 99 KB of shared memory that consumer cards have.
     key_block = max(16, min(64, 16384 // (dim_block * queries.element_size())))
+    fewer_stages = dim_block * queries.element_size() // 1024  # for heads too wide for such a tile
     shared = (
         batch.positions,
         batch.slots,
         batch.page_table,
-        slopes,
+        scoring.slopes,
         cache.key_exponents,
         cache.value_exponents,
         batch.page_table.stride(0),
-        queries.stride(0),
+        *queries.stride()[:2],
         kv_heads,
         group,
-        window or _NO_WINDOW,
-        math.log2(math.e) / math.sqrt(head_dim),
+        scoring.window or _NO_WINDOW,
+        math.log2(math.e) * scoring.scale,
     )
 
     if rows := batch.single_rows:
@@ -260,17 +270,17 @@ def attend(queries: Tensor, batch: Batch, cache: KvCache, window: int | None, sl
         _attend_split[(rows, kv_heads, splits)](
             *(queries, cache.keys, cache.values, totals, statistics, *shared, splits),
             *(head_dim, dim_block, group_block, key_block, PAGE_TOKENS),
-            num_stages=3,
+            num_stages=max(1, 3 - fewer_stages),
         )
-        _merge_splits[(rows * heads,)](totals, statistics, out, splits, head_dim, dim_block, _MAX_SPLITS)
+        _merge_splits[(heads, rows)](totals, statistics, out, scoring.sinks, splits, head_dim, dim_block, _MAX_SPLITS)
 
     if batch.longest_chunk:
-        query_block = 2 * key_block
+        query_block = key_block if fewer_stages > 1 else 2 * key_block
         tiles = triton.cdiv(batch.longest_chunk, query_block)
         _attend_chunk[(heads, tiles, len(batch.chunk_edges) - 1)](
-            *(queries, cache.keys, cache.values, out, batch.chunk_edges, *shared),
+            *(queries, cache.keys, cache.values, out, scoring.sinks, batch.chunk_edges, *shared),
             *(head_dim, dim_block, query_block, key_block, PAGE_TOKENS),
             num_warps=8 if dim_block >= 128 else 4,
-            num_stages=2,
+            num_stages=1 if fewer_stages else 2,
         )
     return out

@@ -11,6 +11,8 @@ from tplocal.core.kernels.interface import PackedMatrix
 # A float32 with an FP8 number's sign, exponent and mantissa in their places is that number times 2 ** -120.
 FP8_BITS = tl.constexpr(0x87F00000 - 2**32)
 FP8_LIFT = tl.constexpr(2.0**120)
+# The same for FP4, which gives its number times 2 ** -126.
+FP4_BITS = tl.constexpr(0x81C00000 - 2**32)
 
 
 def matrix_arguments(matrix: PackedMatrix) -> dict[str, Any]:
@@ -50,7 +52,9 @@ def group_numbers(
     ROW_BLOCK: tl.constexpr,
 ) -> Any:
     """The scale and the zero, in float32."""
-    scale = tl.load(scales + groups * (all_rows // ROW_BLOCK) + rows // ROW_BLOCK, inside, 0.0)
+    scale = tl.load(scales + groups * (all_rows // ROW_BLOCK) + rows // ROW_BLOCK, inside, 0)
+    if scales.dtype.element_ty == tl.uint8:
+        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     if zeros is None:
         zero = tl.full(scale.shape, 1 << BITS - 1, tl.float32)
     elif BITS == 4:
@@ -101,11 +105,16 @@ def _paired_assembly(code: str, field: int, bfloat: bool) -> str:
         base, one = ("0x43004300", "0x3f803f80") if bfloat else ("0x64006400", "0x3c003c00")
         number = f"shr.u32 a, $1, {4 * field}; lop3.b32 a, a, 0x000f000f, {base}, 0xea;"
         number += f"mov.b32 b, {one}; {fma} a, a, b, $3;"
+    elif code == "fp4":
+        # Lifted before it is scaled, because the two factors together could overflow.
+        shift, mask, lift = (6, "0x01c001c0", "0x7e807e80") if bfloat else (3, "0x0e000e00", "0x74007400")
+        number = f"shl.b32 a, $1, {12 - 4 * field}; shr.u32 b, a, {shift}; and.b32 b, b, {mask};"
+        number += f"lop3.b32 a, a, 0x80008000, b, 0xea; mov.b32 b, {lift}; mov.b32 c, 0x80008000; {fma} a, a, b, c;"
     else:
         shift, mask = (4, "0x07f007f0") if bfloat else (1, "0x3f803f80")
         number = f"shl.b32 a, $1, {8 - 8 * field}; shr.u32 b, a, {shift}; and.b32 b, b, {mask};"
         number += "lop3.b32 a, a, 0x80008000, b, 0xea;"
-    return f"{{ .reg .b32 a, b; {number} mov.b32 b, 0x80008000; {fma} $0, a, $2, b; }}"
+    return f"{{ .reg .b32 a, b, c; {number} mov.b32 b, 0x80008000; {fma} $0, a, $2, b; }}"
 
 
 @triton.jit
@@ -129,6 +138,8 @@ def decoded(
         weights = tl.inline_asm_elementwise(assembly, "=r,r,r,r", [words, factor, offset], factor.dtype, True, 2)
     elif CODE == "fp8":
         weights = fp8_unlifted((words >> 8 * FIELD).to(tl.int8)) * FP8_LIFT * scale
+    elif CODE == "fp4":
+        weights = (words.to(tl.int32) << 28 - 4 * FIELD >> 6 & FP4_BITS).to(tl.float32, bitcast=True) * 2.0**126 * scale
     else:
         # As the last bits of 2 ** 23, which is quicker than a conversion.
         raised = (words.to(tl.int32) >> BITS * FIELD & (1 << BITS) - 1 | 0x4B000000).to(tl.float32, bitcast=True)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tplocal.core.kernels.gpu.pointwise import activated
+from tplocal.core.kernels.gpu.pointwise import gated_by
 from tplocal.core.kernels.interface import Experts
 
 
@@ -53,6 +53,7 @@ def route(logits: Tensor, count: int, renormalise: bool) -> tuple[Tensor, Tensor
 def _stream_up(
     x: tl.tensor,
     up: tl.tensor,
+    bias: tl.tensor,
     chosen: tl.tensor,
     out: tl.tensor,
     channels: int,
@@ -61,7 +62,8 @@ def _stream_up(
     BLOCK: tl.constexpr,
 ) -> None:
     channel, pair = tl.program_id(0), tl.program_id(1)
-    gate_row = up + (tl.load(chosen + pair).to(tl.int64) * 2 * channels + channel) * hidden
+    row = tl.load(chosen + pair).to(tl.int64) * 2 * channels + channel
+    gate_row = up + row * hidden
     gates, values = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, hidden, BLOCK):
         columns = start + tl.arange(0, BLOCK)
@@ -70,13 +72,18 @@ def _stream_up(
         gates += inputs * tl.load(gate_row + columns, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
         value_row = gate_row + channels * hidden
         values += inputs * tl.load(value_row + columns, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
-    tl.store(out + pair * channels + channel, activated(tl.sum(gates), ACTIVATION) * tl.sum(values))
+    gate, value = tl.sum(gates), tl.sum(values)
+    if bias is not None:
+        gate += tl.load(bias + row).to(tl.float32)
+        value += tl.load(bias + row + channels).to(tl.float32)
+    tl.store(out + pair * channels + channel, gated_by(gate, value, ACTIVATION))
 
 
 @triton.jit
 def _stream_down(
     x: tl.tensor,
     down: tl.tensor,
+    bias: tl.tensor,
     chosen: tl.tensor,
     weights: tl.tensor,
     out: tl.tensor,
@@ -88,12 +95,14 @@ def _stream_down(
 ) -> None:
     """One output, summed over all of the token's experts."""
     pairs = tl.arange(0, PAIR_BLOCK)[:, None]
-    rows = down + (tl.load(chosen + pairs, pairs < COUNT, 0).to(tl.int64) * hidden + tl.program_id(0)) * channels
+    rows = tl.load(chosen + pairs, pairs < COUNT, 0).to(tl.int64) * hidden + tl.program_id(0)
     sums = tl.zeros((PAIR_BLOCK, BLOCK), tl.float32)
+    if bias is not None:
+        sums += tl.load(bias + rows).to(tl.float32) / BLOCK
     for start in range(0, channels, BLOCK):
         columns = start + tl.arange(0, BLOCK)[None, :]
         inside = (pairs < COUNT) & (columns < channels)
-        tile = tl.load(rows + columns, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
+        tile = tl.load(down + rows * channels + columns, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
         sums += tile * tl.load(x + pairs * channels + columns, inside, 0.0).to(tl.float32)
     tl.store(out + tl.program_id(0), tl.sum(sums * tl.load(weights + pairs, pairs < COUNT, 0.0)))
 
@@ -127,6 +136,7 @@ def expert_tile(edges: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, HEIGHT
 def _grouped_product(
     x: tl.tensor,
     matrices: tl.tensor,
+    bias: tl.tensor,
     order: tl.tensor,
     edges: tl.tensor,
     weights: tl.tensor,
@@ -161,8 +171,13 @@ def _grouped_product(
             if weights is None:
                 second_half = tl.load(matrix + outputs * inputs + steps[:, None], inside, 0.0)
                 values = tl.dot(rows, second_half, values, input_precision="ieee")
+        if bias is not None:
+            biases = bias + expert * halves * outputs + columns
+            result += tl.load(biases, columns < outputs, 0.0).to(tl.float32)
+            if weights is None:
+                values += tl.load(biases + outputs, columns < outputs, 0.0).to(tl.float32)
         if weights is None:
-            result = activated(result, ACTIVATION) * values
+            result = gated_by(result, values, ACTIVATION)
         else:
             result *= tl.load(weights + pairs, present, 0.0)
         tl.store(out + pairs * outputs + columns, result, present & (columns < outputs))
@@ -177,20 +192,32 @@ def mix_experts(x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) ->
             min(2048, triton.next_power_of_2(hidden)),
             min(2048 // pair_block, triton.next_power_of_2(channels)),
         )
-        _stream_up[(channels, count)](x, experts.up, chosen, middle, channels, hidden, experts.activation, up_block)
+        _stream_up[(channels, count)](
+            x, experts.up, experts.up_bias, chosen, middle, channels, hidden, experts.activation, up_block
+        )
         _stream_down[(hidden,)](
-            middle, experts.down, chosen, weights, out, channels, hidden, count, pair_block, down_block
+            middle,
+            experts.down,
+            experts.down_bias,
+            chosen,
+            weights,
+            out,
+            channels,
+            hidden,
+            count,
+            pair_block,
+            down_block,
         )
         return out
 
     order, edges, pair_block, tiles = group_by_expert(chosen, total)
     out = x.new_empty(rows * count, hidden)
-    for source, matrices, scales, target, pairs_per_row, output_block in (
-        (x, experts.up, None, middle, count, 64),
-        (middle, experts.down, weights, out, 1, 128),
+    for source, matrices, bias, scales, target, pairs_per_row, output_block in (
+        (x, experts.up, experts.up_bias, None, middle, count, 64),
+        (middle, experts.down, experts.down_bias, weights, out, 1, 128),
     ):
         _grouped_product[(triton.cdiv(target.shape[1], output_block), tiles)](
-            *(source, matrices, order, edges, scales, target, target.shape[1], source.shape[1]),
+            *(source, matrices, bias, order, edges, scales, target, target.shape[1], source.shape[1]),
             *(experts.activation, pairs_per_row, total),
             *(pair_block, output_block, 128 // x.element_size()),
             num_stages=3,

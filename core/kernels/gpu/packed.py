@@ -78,7 +78,7 @@ def _packed_product(
             result = tl.dot(tile, values, result, input_precision="ieee")
 
     if bias is not None:
-        result += tl.load(bias + columns, inside, 0.0).to(tl.float32)
+        result += tl.load(bias + rows, inside, 0.0).to(tl.float32)
     if weights is not None:
         result *= tl.load(weights + tokens, present, 0.0)
     tl.store(out + (tl.program_id(2) * count + tokens).to(tl.int64) * outputs + columns, result, inside & present)
@@ -137,13 +137,13 @@ def packed_linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None) -> Tenso
 def mix_packed_experts(x: Tensor, experts: PackedExperts, chosen: Tensor, weights: Tensor) -> Tensor:
     (rows, count), ups, hidden = chosen.shape, len(experts.up.codes) // experts.count, x.shape[1]
     if rows == 1 and experts.up.groups is None and experts.down.groups is None:
-        middle = activate(row_product(x, experts.up, ups, chosen=chosen), experts.activation, gated=True)
-        return row_product(middle, experts.down, hidden, chosen=chosen, weights=weights).sum(dim=0, keepdim=True)
+        middle = activate(row_product(x, experts.up, ups, experts.up_bias, chosen), experts.activation, gated=True)
+        return row_product(middle, experts.down, hidden, experts.down_bias, chosen, weights).sum(dim=0, keepdim=True)
 
     order, edges, tile, tiles = group_by_expert(chosen, experts.count)
     routing: dict[str, Tensor | int] = {"order": order, "edges": edges, "EXPERTS": experts.count}
     middle = x.new_empty(rows * count, ups)
-    _launch((tiles, 1), tile, x, experts.up, middle, **routing, PAIRS_PER_ROW=count)
+    _launch((tiles, 1), tile, x, experts.up, middle, **routing, bias=experts.up_bias, PAIRS_PER_ROW=count)
     middle, out = activate(middle, experts.activation, gated=True), x.new_empty(rows * count, hidden)
-    _launch((tiles, 1), tile, middle, experts.down, out, **routing, weights=weights)
+    _launch((tiles, 1), tile, middle, experts.down, out, **routing, bias=experts.down_bias, weights=weights)
     return out.view(rows, count, hidden).sum(dim=1)

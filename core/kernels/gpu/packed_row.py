@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tplocal.core.kernels.gpu.decoding import FP8_BITS, group_numbers, matrix_arguments
+from tplocal.core.kernels.gpu.decoding import FP4_BITS, FP8_BITS, group_numbers, matrix_arguments
 from tplocal.core.kernels.interface import PackedMatrix
 
 _INPUT_LIFT = tl.constexpr(90)  # as a power of two; it leaves room for inputs up to 2 ** 37
@@ -21,7 +21,9 @@ def _weighted(
     """The values times the codes that start at that bit."""
     if CODE == "fp8":
         return (words << 24 - PLACE >> 4 & FP8_BITS).to(tl.float32, bitcast=True) * (values * 2.0**_INPUT_LIFT)
-    else:  # noqa: RET505 (Triton compiles what follows a return)
+    elif CODE == "fp4":  # noqa: RET505 (Triton compiles what follows a return)
+        return (words << 28 - PLACE >> 6 & FP4_BITS).to(tl.float32, bitcast=True) * (values * 2.0**_INPUT_LIFT)
+    else:
         # A float32 grows evenly with its lowest 24 bits.
         shift: tl.constexpr = 8 if PLACE >= 24 else 0
         tiny = (words >> shift & (1 << BITS) - 1 << PLACE - shift).to(tl.float32, bitcast=True)
@@ -53,7 +55,7 @@ def _packed_row_product(
     fields: tl.constexpr = 16 // BITS
     width: tl.constexpr = 128 // fields
     together: tl.constexpr = max(1, min(fields, GROUP // width))  # the fields that share a scale
-    lowered: tl.constexpr = 120 if CODE == "fp8" else 149
+    lowered: tl.constexpr = 120 if CODE == "fp8" else 126 if CODE == "fp4" else 149
 
     pair = tl.program_id(1)
     columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :, None]
@@ -81,12 +83,12 @@ def _packed_row_product(
                 products += _weighted(words, even, BITS * field, CODE, BITS)
                 products += _weighted(words, odd, BITS * field + 16, CODE, BITS)
             part = tl.sum(products, 2, keep_dims=True) * 2.0 ** (lowered - _INPUT_LIFT)
-            if CODE != "fp8":
+            if lowered == 149:  # integers
                 part -= zero * tl.sum(plain_sum, 2, keep_dims=True)
             sums += part * scale
     result = tl.sum(sums, 0, keep_dims=True)
     if bias is not None:
-        result += tl.load(bias + columns, present).to(tl.float32)
+        result += tl.load(bias + rows, present).to(tl.float32)
     if weights is not None:
         result *= tl.load(weights + pair)
     tl.store(out + pair * outputs + columns, result, present)

@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tplocal.core.families.description import Activation
+from tplocal.core.families.description import SWIGLU_LIMIT, SWIGLU_SLOPE, Activation
 from tplocal.core.kernels.interface import NormWeights
 
 _ACTIVATION_BLOCK = 1024
+_LIMIT, _SLOPE = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_SLOPE)
 
 
 @triton.jit
@@ -19,13 +20,14 @@ def _add_norm(
     out: tl.tensor,
     width: int,
     eps: float,
+    offset: float,
     BLOCK: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < width
     offsets = tl.program_id(0) * width + columns
     stored = tl.load(residual + offsets, inside, 0.0)
-    scales = tl.load(scale + columns, inside, 0.0).to(tl.float32)
+    scales = tl.load(scale + columns, inside, 0.0).to(tl.float32) + offset
     if update is not None:
         stored = (stored.to(tl.float32) + tl.load(update + offsets, inside, 0.0).to(tl.float32)).to(stored.dtype)
         tl.store(residual + offsets, stored, inside)
@@ -39,16 +41,17 @@ def _add_norm(
 
 
 def add_norm(residual: Tensor, update: Tensor | None, norm: NormWeights) -> Tensor:
-    rows, width = residual.shape
-    out = residual.new_empty(rows, width)
+    width, out = residual.shape[-1], residual.new_empty(residual.shape)
     block = triton.next_power_of_2(width)
     warps = min(16, max(1, block // 256))
-    _add_norm[(rows,)](residual, update, norm.scale, norm.bias, out, width, norm.eps, block, num_warps=warps)
+    _add_norm[(out.numel() // width,)](
+        residual, update, norm.scale, norm.bias, out, width, norm.eps, float(norm.offset), block, num_warps=warps
+    )
     return out
 
 
 @triton.jit
-def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def _activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         x *= tl.sigmoid(x)
     elif ACTIVATION == "gelu_tanh":
@@ -60,6 +63,16 @@ def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def gated_by(gates: tl.tensor, values: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "clamped_swiglu":
+        gates = tl.where(gates > _LIMIT, _LIMIT, gates)
+        result = gates * tl.sigmoid(gates * _SLOPE) * (tl.minimum(tl.maximum(values, -_LIMIT), _LIMIT) + 1)
+    else:
+        result = _activated(gates, ACTIVATION) * values
+    return result
+
+
+@triton.jit
 def _activate(
     x: tl.tensor, out: tl.tensor, width: int, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
@@ -67,9 +80,11 @@ def _activate(
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
     source = x + row * (2 * width if GATED else width) + columns
-    result = activated(tl.load(source, inside).to(tl.float32), ACTIVATION)
+    result = tl.load(source, inside).to(tl.float32)
     if GATED:
-        result *= tl.load(source + width, inside).to(tl.float32)
+        result = gated_by(result, tl.load(source + width, inside).to(tl.float32), ACTIVATION)
+    else:
+        result = _activated(result, ACTIVATION)
     tl.store(out + row * width + columns, result, inside)
 
 

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tplocal.core.kernels.gpu.decoding import FP8_LIFT
-from tplocal.core.kernels.interface import Batch, KvCache, NormWeights
+from tplocal.core.kernels.interface import Batch, HeadNorms, Heads, KvCache
 from tplocal.core.scheduling.pages import PAGE_TOKENS
 
 
@@ -23,7 +23,7 @@ def _as_fp8(x: tl.tensor) -> Any:
 
 @triton.jit
 def _rotate_and_store(
-    qkv: tl.tensor,
+    queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     key_exponents: tl.tensor,
@@ -35,9 +35,15 @@ def _rotate_and_store(
     slots: tl.tensor,
     page_table: tl.tensor,
     table_width: int,
+    row_stride: int,
+    query_stride: int,
+    keys_at: int,
+    values_at: int,
     heads: int,
     kv_heads: int,
     eps: float,
+    offset: float,
+    NORMALISES_VALUES: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -52,7 +58,9 @@ def _rotate_and_store(
     inside, turns, low = columns < HEAD_DIM, columns < 2 * HALF, columns < HALF
     partners = tl.where(low, columns + HALF, columns - HALF)
     position = tl.load(positions + row)
-    source = qkv + (row * (heads + 2 * kv_heads) + head) * HEAD_DIM
+    kv_head = (head - heads + kv_heads) % kv_heads
+    kv_at = tl.where(head < heads + kv_heads, keys_at, values_at) + kv_head * HEAD_DIM
+    source = queries + row * row_stride + tl.where(head < heads, head * query_stride, kv_at)
     x = tl.load(source + columns, inside, 0.0).to(tl.float32)
 
     if head < heads + kv_heads:
@@ -60,11 +68,13 @@ def _rotate_and_store(
         if query_scale is not None:
             scale = query_scale if head < heads else key_scale
             inverse_rms = tl.rsqrt(tl.sum(x * x) / HEAD_DIM + eps)
-            x *= inverse_rms * tl.load(scale + columns, inside, 0.0).to(tl.float32)
-            partner *= inverse_rms * tl.load(scale + partners, turns, 0.0).to(tl.float32)
+            x *= inverse_rms * (tl.load(scale + columns, inside, 0.0).to(tl.float32) + offset)
+            partner *= inverse_rms * (tl.load(scale + partners, turns, 0.0).to(tl.float32) + offset)
         if rope is not None:
             angles = rope + position * 2 * HALF + tl.where(low, columns, partners)
             x = x * tl.load(angles, turns, 1.0) + tl.where(low, -partner, partner) * tl.load(angles + HALF, turns, 0.0)
+    elif NORMALISES_VALUES:
+        x *= tl.rsqrt(tl.sum(x * x) / HEAD_DIM + eps)
 
     # A query is overwritten in place, and other threads have just read this one's columns.
     tl.debug_barrier()
@@ -72,7 +82,7 @@ def _rotate_and_store(
         tl.store(source + columns, x, inside)
     else:
         page = tl.load(page_table + tl.load(slots + row) * table_width + position // PAGE)
-        place = (page.to(tl.int64) * PAGE + position % PAGE) * kv_heads + (head - heads) % kv_heads
+        place = (page.to(tl.int64) * PAGE + position % PAGE) * kv_heads + kv_head
         cache = keys if head < heads + kv_heads else values
         if key_exponents is None:
             tl.store(cache + place * HEAD_DIM + columns, x, inside)
@@ -83,32 +93,16 @@ def _rotate_and_store(
             tl.store(exponents + place, exponent)
 
 
-def rotate_and_store(
-    qkv: Tensor, batch: Batch, cache: KvCache, rope: Tensor | None, norms: tuple[NormWeights, NormWeights] | None
-) -> Tensor:
-    rows, all_heads, head_dim = qkv.shape
-    kv_heads = cache.keys.shape[1]
-    heads = all_heads - 2 * kv_heads
-    _rotate_and_store[(rows, all_heads)](
-        qkv,
-        cache.keys,
-        cache.values,
-        cache.key_exponents,
-        cache.value_exponents,
-        rope,
-        norms[0].scale if norms else None,
-        norms[1].scale if norms else None,
-        batch.positions,
-        batch.slots,
-        batch.page_table,
-        batch.page_table.stride(0),
-        heads,
-        kv_heads,
-        norms[0].eps if norms else 0.0,
-        head_dim,
-        0 if rope is None else rope.shape[1] // 2,
-        triton.next_power_of_2(head_dim),
-        PAGE_TOKENS,
+def rotate_and_store(heads: Heads, batch: Batch, cache: KvCache, rope: Tensor | None, norms: HeadNorms | None) -> None:
+    queries, keys, values = heads
+    (rows, count, head_dim), kv_heads = queries.shape, cache.keys.shape[1]
+    starts = [0 if each is None else each.storage_offset() - queries.storage_offset() for each in (keys, values)]
+    _rotate_and_store[(rows, count + (0 if keys is None else 2 * kv_heads))](
+        *(queries, cache.keys, cache.values, cache.key_exponents, cache.value_exponents, rope),
+        *((norms.queries.scale, (norms.keys or norms.queries).scale) if norms else (None, None)),
+        *(batch.positions, batch.slots, batch.page_table, batch.page_table.stride(0)),
+        *(*queries.stride()[:2], *starts, count, kv_heads),
+        *((norms.queries.eps, float(norms.queries.offset), norms.values) if norms else (0.0, 0.0, False)),
+        *(head_dim, 0 if rope is None else rope.shape[1] // 2, triton.next_power_of_2(head_dim), PAGE_TOKENS),
         num_warps=1,
     )
-    return qkv[:, :heads]

@@ -1,0 +1,78 @@
+"""What DeltaNet's kernels for single tokens and for chunks have in common."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from tplocal.core.kernels.interface import UNIT_EPS, Batch, DeltaWeights, RecurrentState
+
+_UNIT_EPS = tl.constexpr(UNIT_EPS)
+
+
+def head_arguments(batch: Batch, state: RecurrentState, weights: DeltaWeights) -> dict[str, Any]:
+    """Each kernel takes those that it names."""
+    _, heads, key_dim, value_dim = state.matrices.shape
+    channels, taps = weights.convolution.shape
+    return {
+        "positions": batch.positions,
+        "slots": batch.slots,
+        "slot_states": batch.slot_states,
+        "chunk_edges": batch.chunk_edges,
+        "matrices": state.matrices,
+        "recent": state.recent,
+        "state_stride": state.matrices.stride(0),
+        "filters": weights.convolution,
+        "log_rates": weights.log_rates,
+        "step_biases": weights.step_biases,
+        "norm_scale": weights.norm.scale,
+        "eps": weights.norm.eps,
+        "HEADS": heads,
+        "KEY_HEADS": (channels - heads * value_dim) // (2 * key_dim),
+        "KEY_DIM": key_dim,
+        "VALUE_DIM": value_dim,
+        "CHANNELS": channels,
+        "TAPS": taps,
+        "BLOCK": max(16, triton.next_power_of_2(max(key_dim, value_dim))),
+    }
+
+
+def named_by(kernel: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: arguments[name] for name in kernel.arg_names}
+
+
+@triton.jit
+def state_start(slots: tl.tensor, slot_states: tl.tensor, row: tl.tensor, state_stride: int) -> tl.tensor:
+    return tl.load(slot_states + tl.load(slots + row)).to(tl.int64) * state_stride
+
+
+@triton.jit
+def unit_length(x: tl.tensor) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + _UNIT_EPS)
+
+
+@triton.jit
+def strength_and_decay(
+    gates: tl.tensor,
+    log_rates: tl.tensor,
+    step_biases: tl.tensor,
+    rows: tl.tensor,
+    head: tl.tensor,
+    HEADS: tl.constexpr,
+) -> Any:
+    """The decay is a logarithm."""
+    own = gates + rows * 2 * HEADS + head
+    step = tl.load(own + HEADS).to(tl.float32) + tl.load(step_biases + head)
+    # Slow heads have tiny steps, which 1 + small would round away.
+    small = tl.exp(-tl.abs(step))
+    softplus = tl.maximum(step, 0.0) + tl.where(
+        small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small)
+    )
+    return tl.sigmoid(tl.load(own).to(tl.float32)), -tl.exp(tl.load(log_rates + head)) * softplus
+
+
+@triton.jit
+def gated_norm(read: tl.tensor, z: tl.tensor, scales: tl.tensor, eps: float, VALUE_DIM: tl.constexpr) -> tl.tensor:
+    gate = z.to(tl.float32)
+    inverse_rms = tl.rsqrt(tl.sum(read * read, -1, keep_dims=True) / VALUE_DIM + eps)
+    return read * inverse_rms * scales.to(tl.float32) * gate * tl.sigmoid(gate)

@@ -1,0 +1,95 @@
+"""Tiny configs of the hybrids, Gemma and gpt-oss, spelt and nested as their publishers do."""
+
+_TEXT = {"max_position_embeddings": 4096, "num_hidden_layers": 4}
+_HYBRID = _TEXT | {
+    "head_dim": 32,
+    "full_attention_interval": 3,
+    "linear_num_key_heads": 5,
+    "linear_num_value_heads": 10,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 20,
+}
+_MROPE = {"rope_type": "default", "rope_theta": 5000.0, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
+_EXPERTS = {
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 43,
+    "shared_expert_intermediate_size": 59,
+}
+_GEMMA4 = _TEXT | {
+    "head_dim": 16,
+    "global_head_dim": 40,
+    "pad_token_id": 0,
+    "sliding_window": 37,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "final_logit_softcapping": 3.0,
+}
+_KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_key_value_heads": 3, "num_global_key_value_heads": 1}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16}
+_QWEN_TOWER = _TOWER | {
+    "depth": 1,
+    "num_heads": 2,
+    "out_hidden_size": 72,
+    "num_position_embeddings": 4,
+    "patch_size": 2,
+}
+_SIGLIP = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 2}
+_GEMMA4_TOWER = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
+
+TEXT_CONFIGS = {
+    "qwen3_5": _HYBRID | {"rope_parameters": _MROPE},
+    "qwen3_5_moe": _HYBRID | _EXPERTS | {"rope_parameters": _MROPE},
+    "qwen3_next": _HYBRID | _EXPERTS | {"partial_rotary_factor": 0.5, "linear_num_value_heads": 15},
+    "gemma3": _TEXT
+    | {
+        "head_dim": 20,
+        "query_pre_attn_scalar": 31,
+        "sliding_window": 37,
+        "sliding_window_pattern": 3,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    # As E2B, 26B-A4B and 12B.
+    "gemma4": _GEMMA4
+    | {
+        "hidden_size_per_layer_input": 16,
+        "vocab_size_per_layer_input": 331,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+    },
+    "gemma4-experts": _GEMMA4
+    | _KEYS_AS_VALUES
+    | {"model_type": "gemma4", "hidden_size_per_layer_input": 0, "enable_moe_block": True}
+    | {"num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 43},
+    "gemma4_unified": _GEMMA4 | _KEYS_AS_VALUES,
+    "gpt_oss": _TEXT
+    | {
+        "head_dim": 16,
+        "sliding_window": 37,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "rope_theta": 150_000,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 32.0,
+            "original_max_position_embeddings": 128,
+            "truncate": False,
+        },
+    },
+}
+TOWERS = {
+    "qwen3_5": _QWEN_TOWER,
+    "qwen3_5_moe": _QWEN_TOWER,
+    "gemma3": _SIGLIP,
+    "gemma4": _GEMMA4_TOWER | {"position_embedding_size": 16},
+    "gemma4_unified": None,
+}
+
+
+def as_published(text):
+    if (family := text["model_type"]) not in TOWERS:
+        return text
+    return {
+        "model_type": family,
+        "text_config": text | {"model_type": f"{family}_text"},
+        "vision_config": TOWERS[family],
+    }
