@@ -19,7 +19,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the slow cases that have a near relative")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("thorough") and not item.config.getoption("thorough"):
+        pytest.skip("needs --thorough")
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
 

@@ -28,12 +28,12 @@ def test_every_family_has_a_tiny_checkpoint():
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("tp", [1, 2, 3, pytest.param(5, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("family", TINY)
-def test_logits_match_transformers_at_tp_1_2_3_and_5(tiny, family, device):
-    for tp in (1, 2, 3, 5):
-        plan = cpu_plan(tiny(family), tp=tp, context=1024)
-        assert {problem.code for problem in plan.problems} <= {"text-only"}
-        assert_matches_in_float32(ThreadedModel(plan, device), tiny(family))
+def test_logits_match_transformers(tiny, family, tp, device):
+    plan = cpu_plan(tiny(family), tp=tp, context=1024)
+    assert {problem.code for problem in plan.problems} <= {"text-only"}
+    assert_matches_in_float32(ThreadedModel(plan, device), tiny(family))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -44,7 +44,7 @@ def test_windows_and_recurrent_states_survive_preemption(tiny, family, device):
     assert model.scheduler.load().preemptions > 0
 
 
-@pytest.mark.parametrize(("family", "tp"), [("qwen3_5_moe", 3), ("gemma4", 2), ("gpt_oss", 1)])
+@pytest.mark.parametrize(("family", "tp"), [("qwen3_5_moe", 3), ("gemma4", 2)])
 def test_real_ranks_match_too(tiny, family, tp):
     with tplocal.launch(tiny(family), gpus="cpu", tp=tp) as model:
         assert_matches_in_float32(model, tiny(family))

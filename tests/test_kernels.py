@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from itertools import product
 from pathlib import Path
@@ -205,27 +204,17 @@ def test_plain_attention_is_the_same_head_by_head(monkeypatch, kind):
 
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
-# Each takes most of a minute, so by default only the oldest of the tightest cards is compiled for.
-if not os.environ.get("TPLOCAL_EVERY_CARD"):
-    SHARED_KIB = {86: SHARED_KIB[86]}
 
 
-@pytest.fixture(scope="module")
-def compilations():
+# Each takes most of a minute. The oldest of the tightest cards stands for the others.
+@pytest.mark.parametrize(
+    "capability", [86, *(pytest.param(each, marks=pytest.mark.thorough) for each in (80, 89, 90, 120))]
+)
+def test_kernels_compile_within_each_cards_shared_memory(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-
-    def compile_for(capability):
-        command = [sys.executable, "-m", "support.compile_kernels", str(capability)]
-        return subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
-
-    with ThreadPoolExecutor(len(SHARED_KIB)) as pool:
-        return dict(zip(SHARED_KIB, pool.map(compile_for, SHARED_KIB), strict=True))
-
-
-@pytest.mark.parametrize(("capability", "shared_kib"), SHARED_KIB.items())
-def test_kernels_compile_within_each_cards_shared_memory(compilations, capability, shared_kib):
-    result = compilations[capability]
+    command = [sys.executable, "-m", "support.compile_kernels", str(capability)]
+    result = subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     needed = json.loads(result.stdout.splitlines()[-1])
     assert {"_attend_split", "_attend_chunk", "_scan_tiles", "_row_product", "_packed_product"} <= needed.keys()
-    assert max(needed.values()) <= shared_kib * 1024, needed
+    assert max(needed.values()) <= SHARED_KIB[capability] * 1024, needed

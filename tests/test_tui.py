@@ -45,6 +45,7 @@ async def test_a_conversation_survives_a_killed_rank(smol):
 
         await pilot.press("f4")
         await shows(app, "Launch", "TP 2 on the CPU")
+        await pilot.press("f2")  # back from the settings
         await paste(pilot, "./slip", "enter")
         await shows(app, "There is no folder named ./slip")
         await pilot.press("f4")

@@ -6,6 +6,7 @@ compiling and interpreting when it is imported.
 
 import json
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -57,5 +58,7 @@ for code, options in (("int4", {"zeros": True}), ("fp4", {}), ("fp8", {"row_bloc
     matrix, _ = packed_case(code, 256, 4096, 32 if code == "fp4" else 128, "cpu", **options)
     for rows in (1, 40, 300) if code == "int4" else (40,):
         gpu.packed_linear(x.repeat(rows, 1), matrix, None)
+matrix, _ = packed_case("int4", 256, 4096, 64, "cpu", zeros=True, scattered=True)
+gpu.packed_linear(x, replace(matrix, tables=matrix.tables[::32].contiguous()), None)
 gpu.linear(x, x.repeat(16, 1), x[0, :16])
 print(json.dumps(shared_bytes))

@@ -84,7 +84,7 @@ def delta_case(key_heads, heads, key_dim, value_dim, dtype, device, spans):
     channels, rows = 2 * key_heads * key_dim + heads * value_dim, len(batch.tokens)
     qkvz = torch.randn(rows, channels + heads * value_dim)
     qkvz[:, key_heads * key_dim : 2 * key_heads * key_dim] += 4
-    states = torch.randn(len(spans) + 1, heads * key_dim * value_dim + 4 * channels, device=device)
+    states = torch.randn(len(spans) + 1, heads * key_dim * value_dim + 4 * channels).to(device)
     matrices, recent = states.tensor_split([-4 * channels], dim=1)
     state = RecurrentState(matrices.unflatten(1, (heads, key_dim, -1)), recent.unflatten(1, (4, -1)))
     for piece, index in zip(batch.pieces, batch.piece_states, strict=True):

@@ -208,7 +208,7 @@ def run_chunks(batch: Batch, arguments: dict[str, Any]) -> None:
         "mixed": qkvz.new_empty(rows, arguments["CHANNELS"]),
         "squares": qkvz.new_empty(rows, heads, 2, _TILE.value),
         "decays": qkvz.new_empty(rows, heads, dtype=torch.float32),
-        "PRECISION": "ieee" if wide else "tf32",
+        "PRECISION": "ieee" if wide else "tf32x3",
         "COLUMNS": _VALUE_COLUMNS,
     }
     tiles, chunks = triton.cdiv(batch.longest_chunk, _TILE.value), len(batch.chunk_edges) - 1

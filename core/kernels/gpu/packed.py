@@ -113,7 +113,8 @@ def _launch(
         TOKENS=tile,
         OUTPUTS=outputs,
         num_warps=warps,
-        num_stages=3 if x.element_size() == 2 else 1,  # float32's tiles are twice the size
+        # float32's tiles are twice the size, and Triton 3.6 fails to compile a pipeline of gathered scales.
+        num_stages=3 if x.element_size() == 2 and matrix.groups is None else 1,
     )
 
 
