@@ -28,11 +28,15 @@ def _die_with(launcher_pid: int) -> None:
 
 def _serve(assignment: AnyAssignment, launcher: Channel[Command]) -> NoReturn:
     # Importing torch takes seconds and can fail, so it waits until a failure can be reported.
+    gc.disable()  # the import makes a million objects that stay, and collections would visit them again and again
     from tplocal.core.engine.engine import Engine
     from tplocal.core.engine.serving import Leader, follow
 
+    gc.freeze()
+    gc.enable()
+
     def announce_ready() -> None:
-        # A full collection over torch's million objects would pause decoding for a tenth of a second.
+        # A full collection over the model's many objects would pause decoding.
         gc.freeze()
         launcher.send(Progress("ready"))
 

@@ -49,8 +49,15 @@ HOSTILE = {
 }
 
 
+@pytest.fixture
 def own_ranks():
-    return [child for child in psutil.Process().children() if alive(child) and "tplocal.core.rank" in child.cmdline()]
+    """Lists those that this test launched. Ranks that other tests share may be running too."""
+    earlier = psutil.Process().children()
+    return lambda: [
+        child
+        for child in psutil.Process().children()
+        if child not in earlier and alive(child) and "tplocal.core.rank" in child.cmdline()
+    ]
 
 
 @pytest.mark.parametrize("gpus", DEVICES)
@@ -86,7 +93,7 @@ def test_two_launches_at_once_listen_on_loopback_only_and_never_import_torch(tin
         assert "libtorch" not in Path(f"/proc/{first.process.pid}/maps").read_text()
 
 
-def test_host_memory_is_bounded_by_a_ranks_own_slices(tmp_path):
+def test_host_memory_is_bounded_by_a_ranks_own_slices(tmp_path, own_ranks):
     folder = write_checkpoint(tmp_path, SHAPES["Llama-3.2-1B"] | {"num_hidden_layers": 12, "vocab_size": 8192})
     file_bytes = (folder / "model.safetensors").stat().st_size
     with tplocal.launch(folder, gpus="cpu", tp=4, dtype="bfloat16", context=64, cache=64) as model:
@@ -151,7 +158,7 @@ def test_a_dead_rank_fails_open_requests_and_health(tiny, gpus):
 
 
 @pytest.mark.parametrize("gpus", DEVICES)
-def test_a_wedged_rank_is_named_with_its_stack(tiny, monkeypatch, gpus):
+def test_a_wedged_rank_is_named_with_its_stack(tiny, monkeypatch, own_ranks, gpus):
     inject(monkeypatch, rank=1, phase="step", code=HANG)
     monkeypatch.setitem(deadlines.PHASE_SECONDS, "ready", 2)
     with tplocal.launch(tiny(), gpus=gpus, tp=2, share_gpu=True) as model, pytest.raises(tplocal.RankError) as caught:

@@ -120,5 +120,6 @@ async def test_the_layout_holds(monkeypatch, size, cards):
     async with opened(size, tp=cards) as (app, pilot):
         await matches_snapshot(app, "setup-{}x{}".format(*size))
         await pilot.press("enter")
+        await shows(app, "Type a message")
         await paste(pilot, "How do I reverse a list?", "enter")
         await matches_snapshot(app, "run-{}x{}".format(*size))

@@ -5,6 +5,7 @@ Where a format's own library installs, that writes the one and reads it back for
 
 import shutil
 from copy import deepcopy
+from unittest import mock
 
 import torch
 import transformers
@@ -86,8 +87,9 @@ def _auto_round(base, folder, layout, **options):
         )
 
     # Without iterations it only rounds, so the same happens twice: once in place, and once into the format.
-    weights = rounder().quantize()[0].cpu().state_dict()
-    rounder().quantize_and_save(str(folder.parent / "export"), format=layout)
+    with mock.patch("gc.collect"):  # it collects after every layer, which takes nearly all of its time
+        weights = rounder().quantize()[0].cpu().state_dict()
+        rounder().quantize_and_save(str(folder.parent / "export"), format=layout)
     shutil.move(next((folder.parent / "export").rglob("config.json")).parent, folder)
     save_byte_tokenizer(folder)
     return {name: weights[name] for name in load_file(base / "model.safetensors")}
