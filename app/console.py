@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from tplocal.app.wording import download_status, launch_summary, problem_text
 from tplocal.core.errors import TplocalError
-from tplocal.core.events import DownloadProgress, Event, LogLine, Notice, Planned, RankProgress
+from tplocal.core.events import DownloadProgress, Event, Listener, LogLine, Notice, Planned, RankProgress
 from tplocal.core.messages import Phase
 from tplocal.core.plan.plan import Plan
 from tplocal.core.session import Session
@@ -76,9 +76,20 @@ class ProgressPrinter:
 
 @contextmanager
 def console_session(
-    settings: Settings, *, random_weights: bool = False, vet: Callable[[Plan], object] | None = None
+    settings: Settings,
+    *,
+    random_weights: bool = False,
+    vet: Callable[[Plan], object] | None = None,
+    listener: Listener | None = None,
 ) -> Iterator[Session]:
-    session = Session(settings, ProgressPrinter(rank_logs=False), random_weights=random_weights, vet=vet)
+    printer = ProgressPrinter(rank_logs=False)
+
+    def hear(event: Event) -> None:
+        if listener:
+            listener(event)
+        printer(event)
+
+    session = Session(settings, hear, random_weights=random_weights, vet=vet)
     try:
         session.start()
         yield session

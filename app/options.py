@@ -36,6 +36,8 @@ _LAUNCH = {
     "dtype": ("NAME", "auto (the default), bfloat16, float16 or float32."),
     "quantize": ("NAME", "fp8 or int4: shrink a 16-bit model while loading it, at some cost in quality."),
     "kv_cache": ("NAME", "fp8 halves the memory of the context, at a small cost in quality."),
+    "speculate": ("on|off", "Verify several guessed tokens in one step, where that pays (on)."),
+    "draft": ("MODEL", "A small model with the same tokenizer, to make the guesses."),
     "chat_template": ("FILE", "A Jinja chat template, in place of the model's own."),
     "share_gpu": (None, "Allow several ranks on one card, for testing."),
     "stall_timeout": ("SECONDS", "How long ranks may go without progress."),

@@ -63,6 +63,8 @@ def _verdict(plan: Plan) -> Text:
     if plan.fits:
         text.append(f"\nContext {layout.context:,} tokens, cache {layout.capacity.cache_tokens:,} tokens, ")
         text.append(f"{_speed(layout)} tok/s predicted")
+        if draft := plan.checkpoint.draft:
+            text.append(f"\nRank 0 also holds the draft model, {printable(draft.name)}, whose gain is not predicted")
         if plan.disk:
             text.append(f"\nA launch downloads {format_bytes(plan.disk.need_bytes)}")
     return text

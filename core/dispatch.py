@@ -14,7 +14,7 @@ from tplocal.core.errors import InputError, TplocalError
 from tplocal.core.events import Listener, LoadChanged
 from tplocal.core.generation import Generation
 from tplocal.core.launch.process import RankProcess
-from tplocal.core.messages import Allow, Bandwidth, Cancel, Load, MeasureBandwidth, StepDone, Submit
+from tplocal.core.messages import Allow, Cancel, Load, Measure, Measured, StepDone, Submit
 from tplocal.core.plan.plan import Plan
 from tplocal.core.sampling import Sampling, parse_sampling
 from tplocal.core.tally import Tally
@@ -47,7 +47,7 @@ class Dispatcher:
         self._grammars = ThreadPoolExecutor(_GRAMMAR_THREADS, "tplocal-grammar")
         self._lock = threading.Lock()
         self._ended: TplocalError | None = None
-        self._bandwidths: queue.SimpleQueue[tuple[int, float] | TplocalError] | None = None
+        self._figures: queue.SimpleQueue[tuple[int, float] | TplocalError] | None = None
 
     def complete(self, prompt: str | Sequence[int], options: Mapping[str, Any]) -> Generation:
         if isinstance(prompt, str):
@@ -64,18 +64,18 @@ class Dispatcher:
             return self.chat(messages, options)
         return self.complete(messages[-1]["content"], options)
 
-    def measure_bandwidth(self) -> list[float]:
-        """Each rank's read rate, in bytes a second."""
-        self._bandwidths = queue.SimpleQueue()
+    def measure(self, order: Measure) -> list[float]:
+        """Each rank's figure."""
+        self._figures = queue.SimpleQueue()
         with self._lock:
-            self._ready_leader().send(MeasureBandwidth())
-        rates: dict[int, float] = {}
-        while len(rates) < self.plan.layout.tp:
-            if isinstance(answer := self._bandwidths.get(), TplocalError):
+            self._ready_leader().send(order)
+        figures: dict[int, float] = {}
+        while len(figures) < self.plan.layout.tp:
+            if isinstance(answer := self._figures.get(), TplocalError):
                 raise answer
-            rates[answer[0]] = answer[1]
-        self._bandwidths = None
-        return [rates[rank] for rank in sorted(rates)]
+            figures[answer[0]] = answer[1]
+        self._figures = None
+        return [figures[rank] for rank in sorted(figures)]
 
     @property
     def open_requests(self) -> int:
@@ -112,6 +112,7 @@ class Dispatcher:
         continues: bool,
         guide: "Guide | None" = None,
         lasting_tokens: int = 0,
+        fixed_drafts: int | None = None,
     ) -> Generation:
         """With `continues`, the answer's text follows on the prompt's, and is not a message of its own."""
         sampling = parse_sampling(options, self.codec.sampling_defaults)
@@ -127,6 +128,7 @@ class Dispatcher:
             stop_tokens=frozenset() if sampling.ignore_eos and not guide else self.codec.stop_tokens,
             allowed=self._allowed(guide) if guide else None,
             lasting_tokens=lasting_tokens,
+            fixed_drafts=fixed_drafts,
         )
         stream = TextStream(self.codec.decode, prompt[-_PRECEDING_TOKENS:] if continues else ())
         stops = StopScanner(() if guide else sampling.stop)  # one would cut off what the grammar promises
@@ -166,15 +168,15 @@ class Dispatcher:
 
     @property
     def working(self) -> bool:
-        return bool(self._open or self._bandwidths or self.load.running or self.load.waiting)
+        return bool(self._open or self._figures or self.load.running or self.load.waiting)
 
     def attach(self, leader: RankProcess) -> None:
         self._leader = leader
 
-    def deliver(self, rank: int, report: StepDone | Bandwidth) -> None:
-        if isinstance(report, Bandwidth):
-            if self._bandwidths:
-                self._bandwidths.put((rank, report.bytes_per_second))
+    def deliver(self, rank: int, report: StepDone | Measured) -> None:
+        if isinstance(report, Measured):
+            if self._figures:
+                self._figures.put((rank, report.value))
             return
         changed, self.load = report.load != self.load, report.load
         for output in report.outputs:
@@ -195,5 +197,5 @@ class Dispatcher:
         for generation in abandoned.values():
             generation._finish(cause)
         self._grammars.shutdown(wait=False, cancel_futures=True)
-        if self._bandwidths:
-            self._bandwidths.put(cause)
+        if self._figures:
+            self._figures.put(cause)

@@ -22,6 +22,11 @@ LAST_SAMPLED = -1
 # From the launcher to a rank.
 
 
+class DraftModel(Struct):
+    model: ModelDescription
+    tensors: dict[str, StoredTensor] | None
+
+
 class Assignment(Struct, kw_only=True, tag=True):
     """A rank's first message."""
 
@@ -39,6 +44,8 @@ class Assignment(Struct, kw_only=True, tag=True):
     nccl: bool  # otherwise gloo
     rendezvous_fd: int
     step_fds: list[int]  # rank 0 has one for each other rank, and those have one for rank 0
+    draft: DraftModel | None = None  # rank 0 holds it whole
+    cores: list[int] = []  # those of its card's NUMA node, or none to run anywhere
 
     @property
     def world_size(self) -> int:
@@ -71,6 +78,7 @@ class Submit(Struct, tag=True):
     stop_tokens: frozenset[int]
     allowed: bytes | None = None  # for the first token. A request that has this waits for an `Allow` after each
     lasting_tokens: int = 0  # a chat's next question will follow on so many tokens of the prompt; 0 if unknown
+    fixed_drafts: int | None = None  # for the bench: each step verifies so many blind guesses
 
 
 class Allow(Struct, tag=True):
@@ -84,11 +92,17 @@ class Cancel(Struct, tag=True):
     id: int
 
 
-class MeasureBandwidth(Struct, tag=True):
-    """Rank 0 passes this on, and every rank answers with `Bandwidth`."""
+class Measure(Struct, tag=True):
+    """Rank 0 passes this on, and every rank answers with `Measured`.
+
+    Without rows it asks for the read rate, in bytes a second; with rows, for the seconds of their bare products.
+    """
+
+    rows: int = 0
+    head_rows: int = 0
 
 
-Command = Submit | Allow | Cancel | MeasureBandwidth
+Command = Submit | Allow | Cancel | Measure
 
 
 # From rank 0 to the other ranks.
@@ -104,6 +118,12 @@ class Piece(Struct, array_like=True):
     first_new_page: int
     new_pages: list[int]
     scored_rows: int = 0  # the first rows need logits too, for the log-probabilities of a prompt
+    # The last so many tokens are guesses. Such a piece is alone in its step, and each of its rows is sampled.
+    drafts: int = 0
+
+    @property
+    def decodes(self) -> bool:
+        return len(self.tokens) == 1 + self.drafts
 
 
 class Step(Struct, tag=True):
@@ -115,8 +135,12 @@ class Step(Struct, tag=True):
     slot_states: list[tuple[int, int]] = []  # a slot, and the recurrent state that it works in from now on
     state_copies: list[tuple[int, int]] = []  # from and to, made in this order before the pass
 
+    @property
+    def guesses(self) -> list[int]:
+        return self.pieces[0].tokens[1:] if self.pieces[0].drafts else []
 
-Order = Step | MeasureBandwidth
+
+Order = Step | Measure
 
 
 # From a rank to the launcher.
@@ -148,6 +172,8 @@ class Load(Struct, frozen=True, array_like=True):
     held_pages: int
     total_pages: int
     preemptions: int
+    drafted: int = 0
+    accepted: int = 0
 
 
 class StepDone(Struct, tag=True):
@@ -155,8 +181,8 @@ class StepDone(Struct, tag=True):
     load: Load
 
 
-class Bandwidth(Struct, tag=True):
-    bytes_per_second: float
+class Measured(Struct, tag=True):
+    value: float
 
 
 class Finding(Struct, tag=True):
@@ -173,4 +199,4 @@ class Crash(Struct, tag=True):
     fix: Fix = ()
 
 
-Report = Progress | StepDone | Bandwidth | Finding | Crash
+Report = Progress | StepDone | Measured | Finding | Crash

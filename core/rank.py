@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from tplocal.core.errors import TplocalError
 from tplocal.core.launch.channel import Channel, PeerGoneError
-from tplocal.core.messages import AnyAssignment, Command, Crash, ForeignAssignment, Order, Progress
+from tplocal.core.messages import AnyAssignment, Assignment, Command, Crash, ForeignAssignment, Order, Progress
 
 _PR_SET_PDEATHSIG = 1
 
@@ -27,6 +27,10 @@ def _die_with(launcher_pid: int) -> None:
 
 
 def _serve(assignment: AnyAssignment, launcher: Channel[Command]) -> NoReturn:
+    if isinstance(assignment, Assignment) and assignment.cores:
+        # First of all: later threads inherit this, and memory lies on the node that first touches it.
+        with suppress(OSError):
+            os.sched_setaffinity(0, assignment.cores)
     # Importing torch takes seconds and can fail, so it waits until a failure can be reported.
     gc.disable()  # the import makes a million objects that stay, and collections would visit them again and again
     from tplocal.core.engine.engine import Engine

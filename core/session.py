@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
-from tplocal.core.checkpoint.resolve import open_folder, resolve
+from tplocal.core.checkpoint.resolve import reopened, resolve
 from tplocal.core.dispatch import Dispatcher
 from tplocal.core.errors import InputError, MachineError, Problem, StoppedError, TplocalError
 from tplocal.core.events import DownloadProgress, Event, Listener, Notice, Planned, State, StateChanged
@@ -116,21 +116,23 @@ class Session:
 
     def _launch(self) -> None:
         self._enter("planning")
-        checkpoint = resolve(self.settings.model)
-        if checkpoint.tensors is None and not self._random_weights:
-            raise InputError(
-                f"{checkpoint.folder} has a config but no weights.",
-                "Download the weights into it, or give the model's hub id.",
-                code="bad-checkpoint",
-            )
+        checkpoint = resolve(self.settings.model, self.settings.used_draft)
+        for each in checkpoint.with_draft:
+            if each.tensors is None and not self._random_weights:
+                raise InputError(
+                    f"{each.folder} has a config but no weights.",
+                    "Download the weights into it, or give the model's hub id.",
+                    code="bad-checkpoint",
+                )
         template = self.settings.chat_template and given_template(self.settings.chat_template)
         plan = self._plan(checkpoint)
-        if checkpoint.downloads:
-            self._download(checkpoint)
-            # The files can now be checked in full, and free memory has had time to change.
-            checkpoint = open_folder(checkpoint.name, checkpoint.folder)
-            plan = self._plan(checkpoint)
+        if incomplete := [each for each in checkpoint.with_draft if each.downloads]:
+            self._download(incomplete)
+            checkpoint = reopened(checkpoint)
+            plan = self._plan(checkpoint)  # free memory has had time to change
         codec = Codec(checkpoint, template, plan.layout.context)
+        if checkpoint.draft:
+            codec.check_draft(checkpoint.draft)
         self._emit(Planned(plan))
         for problem in plan.problems:
             self._emit(Notice(problem))
@@ -157,11 +159,17 @@ class Session:
         self._check_not_stopped()
         return plan
 
-    def _download(self, checkpoint: Checkpoint) -> None:
+    def _download(self, checkpoints: list[Checkpoint]) -> None:
         from tplocal.core.checkpoint.download import download
 
         self._enter("downloading")
-        download(checkpoint.name, checkpoint.downloads, self._stop, lambda *sizes: self._emit(DownloadProgress(*sizes)))
+        sizes = [sum(file.size for file in each.downloads) for each in checkpoints]
+
+        def report(earlier: int, done: int, total: int) -> None:
+            self._emit(DownloadProgress(earlier + done, sum(sizes)))
+
+        for place, each in enumerate(checkpoints):
+            download(each.name, each.downloads, self._stop, partial(report, sum(sizes[:place])))
 
     def _check_not_stopped(self) -> None:
         if self._stop.is_set():

@@ -30,6 +30,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     dtype: Dtype | None = None
     quantize: Literal["fp8", "int4"] | None = None
     kv_cache: Literal["fp8"] | None = None
+    speculate: Literal["on", "off"] = "on"
+    draft: str | None = None
     chat_template: str | None = None
     share_gpu: bool = False
     stall_timeout: float | None = None
@@ -39,6 +41,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     no_api_key: bool = False
     cors_origins: tuple[str, ...] = ()
     max_queue: int = 128
+
+    @property
+    def used_draft(self) -> str | None:
+        return self.draft if self.speculate == "on" else None
 
 
 def parse_settings(options: Mapping[str, object]) -> Settings:
@@ -180,6 +186,17 @@ def _lossy(*names: str) -> Callable[[object], str | None]:
     return parse
 
 
+def _switch(value: object) -> str:
+    try:
+        return "on" if parse_flag(value) else "off"
+    except ValueError:
+        raise ValueError("use on or off") from None
+
+
+def _draft(value: object) -> str | None:
+    return None if (name := parse_text(value)).lower() == "none" else name
+
+
 def _dtype(value: object) -> str:
     name = str(value).strip().lower()
     name = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}.get(name, name)
@@ -199,6 +216,8 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "dtype": _dtype,
     "quantize": _lossy("fp8", "int4"),
     "kv_cache": _lossy("fp8"),
+    "speculate": _switch,
+    "draft": _draft,
     "chat_template": _template,
     "share_gpu": parse_flag,
     "stall_timeout": parse_positive,
@@ -211,4 +230,16 @@ _PARSERS: dict[str, Callable[[object], object]] = {
 }
 OPTION_NAMES = tuple(_PARSERS)
 API_OPTIONS = ("host", "port", "api_key", "no_api_key", "cors_origins", "max_queue")
-_AUTOMATIC = {"gpus", "tp", "split", "context", "cache", "dtype", "quantize", "kv_cache", "stall_timeout"}
+_AUTOMATIC = {
+    "gpus",
+    "tp",
+    "split",
+    "context",
+    "cache",
+    "dtype",
+    "quantize",
+    "kv_cache",
+    "speculate",
+    "draft",
+    "stall_timeout",
+}

@@ -16,7 +16,7 @@ from tplocal.core.units import MIB, parse_bytes
 from tplocal.profiles.toml_file import Table, TomlFile
 
 VERSION = 1
-PATH_OPTIONS = ("model", "chat_template")
+PATH_OPTIONS = ("model", "draft", "chat_template")
 # What people who know other engines will try.
 _SYNONYMS = {
     "tensor_parallel_size": "tp",
@@ -25,6 +25,7 @@ _SYNONYMS = {
     "ctx": "context",
     "max_num_seqs": "max_batch",
     "devices": "gpus",
+    "draft_model": "draft",
 }
 
 

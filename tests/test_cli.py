@@ -63,6 +63,14 @@ def test_bench_runs_a_bare_config(tiny, tmp_path):
     assert report["share_of_roof"] == pytest.approx(report["tokens_per_second"] / report["roof_tokens_per_second"])
 
 
+def test_the_whole_bench_says_what_it_leaves_out(tiny):
+    small = "--gpus", "cpu", "--cache", 2048, "--prompt-tokens", 8, "--output-tokens", 24, "--runs", 1
+    done = run_cli("bench", tiny(), *small, "--all", "--baseline")
+    for heading in ("32 streams", "Verifying 4 wrong guesses", "Through HTTP streaming", "transformers, bfloat16"):
+        assert heading in done.stdout
+    assert "needs a context of 16,408 tokens" in done.stderr
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_serving_cleanly(tiny, number):
     with Launcher("serve", tiny(), "--gpus", "cpu") as launcher, launcher.client() as client:

@@ -1,6 +1,7 @@
 """The Triton and CUDA-graph path against transformers. Several ranks share card 0, over real NCCL."""
 
 from contextlib import closing
+from itertools import cycle
 
 import pytest
 import torch
@@ -8,7 +9,12 @@ import torch
 import tplocal
 from support.checkpoints import TINY, save_tiny
 from support.recent_families import TEXT_CONFIGS
-from support.reference import assert_matches_in_16_bits, assert_matches_in_float32, assert_matches_under_pressure
+from support.reference import (
+    assert_matches_in_16_bits,
+    assert_matches_in_float32,
+    assert_matches_under_pressure,
+    random_prompt,
+)
 from tplocal.app.instance.instance import Instance
 from tplocal.core.settings import Settings
 
@@ -48,6 +54,23 @@ def test_realistic_widths_and_a_prompt_of_several_chunks(tmp_path, tp, dtype):
     save_tiny(tmp_path, "llama", max_position_embeddings=8192, **widths)
     with launch(tmp_path, tp, dtype) as model:
         assert_matches_in_16_bits(model, tmp_path, getattr(torch, dtype), long_prompt=4500, device="cuda")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe"])
+def test_no_kernel_compiles_in_a_request(tiny, family, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    options = [{}, {"temperature": 0.7, "top_p": 0.9}, {"temperature": 1, "top_k": 16, "presence_penalty": 1}]
+    with launch(tiny(family), 1, "bfloat16") as model:
+        compiled = set(tmp_path.rglob("*.cubin"))
+        for length, sampling in zip((1, 2, 15, 16, 17, 33, 64, 129, 300, 900), cycle(options)):
+            for streams in (1, 3, 4):
+                prompts = [random_prompt(length + each, streams) for each in range(streams)]
+                for generation in [model.complete(prompt, max_tokens=6, **sampling) for prompt in prompts]:
+                    generation.wait()
+        model.complete([5] * 40, max_tokens=60, logit_bias={5: 100}).wait()
+        assert model._session.requests.load.accepted > 30
+    assert compiled
+    assert set(tmp_path.rglob("*.cubin")) == compiled
 
 
 def test_a_running_rank_has_readings(tiny):

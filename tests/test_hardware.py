@@ -5,11 +5,15 @@ import psutil
 import pynvml
 import pytest
 
-from support.machines import card
+from support.machines import card, machine
+from tplocal.core.checkpoint.resolve import resolve
 from tplocal.core.hardware import cuda_probe, nvml
 from tplocal.core.hardware.discovery import discover
 from tplocal.core.hardware.host import Cgroups, available_ram_bytes, usable_cpus
 from tplocal.core.hardware.visible import apply_mask
+from tplocal.core.launch.spawn import assignment_of
+from tplocal.core.plan.planner import make_plan
+from tplocal.core.settings import Settings
 from tplocal.core.units import GIB
 
 GPUS = [card(0, "3090", uuid="GPU-aaa1"), card(1, "3090", uuid="GPU-aab2"), card(2, "A100", uuid="MIG-ccc3")]
@@ -214,3 +218,18 @@ def test_cgroup_v1_in_a_container_that_shows_only_its_own_group(tmp_path):
 def test_no_cgroup_means_no_limit(tmp_path):
     cgroups = Cgroups(tmp_path)
     assert (cgroups.available_bytes(), cgroups.cpus(), cgroups.oom_kills()) == (None, None, None)
+
+
+def test_a_rank_is_given_its_cards_node_if_that_has_a_core_to_spare(tiny, tmp_path, monkeypatch):
+    for node, cores in enumerate(["0-2,8,10-11\n", "4-5\n"]):
+        (tmp_path / f"node{node}").mkdir()
+        (tmp_path / f"node{node}" / "cpulist").write_text(cores)
+    monkeypatch.setattr("tplocal.core.hardware.host.NUMA_NODES", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(1, 11)))
+    cards = [card(index, "3090", numa=node) for index, node in enumerate([0, 1, 1, None, 7])]
+    plan = make_plan(resolve(str(tiny())), machine(*cards), Settings(tp=5))
+    given = {
+        rank.gpu.index: assignment_of(plan, plan.checkpoint.model, number, -1, []).cores
+        for number, rank in enumerate(plan.layout.ranks)
+    }
+    assert given == {0: [1, 2, 8, 10], 1: [], 2: [], 3: [], 4: []}

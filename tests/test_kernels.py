@@ -14,7 +14,7 @@ import torch
 from support.kernel_cases import PIECES, as_fp8, attention_case, delta_case, heads_of, packed_case
 from tplocal.core.families.packed_weight import WHOLE
 from tplocal.core.kernels import gpu, plain
-from tplocal.core.kernels.interface import Experts, KvCache, NormWeights, PackedExperts, Scoring
+from tplocal.core.kernels.interface import NOT_FINITE, Draw, Experts, KvCache, NormWeights, PackedExperts, Scoring
 from tplocal.core.layers.positions import alibi_slopes
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -47,11 +47,13 @@ def normal(dtype, *shape):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("outputs", "inputs", "biased"), [(37, 72, True), (5, 4100, False)])
+@pytest.mark.parametrize(("outputs", "inputs", "biased"), [(38, 72, True), (6, 4100, False)])
 def test_product_of_one_row(dtype, outputs, inputs, biased):
     x, weight, bias = normal(dtype, 1, inputs), normal(dtype, outputs, inputs) / inputs**0.5, normal(dtype, outputs)
     expected = plain.linear(x.float(), weight.float(), bias.float() if biased else None)
     assert_close(gpu.linear(x, weight, bias if biased else None), expected)
+    assert_close(gpu.linear(x, weight[:-1], bias if biased else None), expected[:, :-1])
+    assert_close(gpu.gated_linear(x, weight, bias if biased else None, "silu"), plain.activate(expected, "silu", True))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -156,8 +158,9 @@ def test_routing_stays_in_range_when_the_logits_are_not_numbers():
         pytest.param(12, 2, 256, 100, "sinks", marks=pytest.mark.gpu),
     ],
 )
-def test_attention(dtype, heads, kv_heads, head_dim, window, kind):
-    qkv, batch, cache, rope, norms = attention_case(heads, kv_heads, head_dim, dtype, DEVICE, SPANS)
+@pytest.mark.parametrize("spans", [SPANS, [(126, 5)]], ids=["pieces", "guesses"])
+def test_attention(dtype, heads, kv_heads, head_dim, window, kind, spans):
+    qkv, batch, cache, rope, norms = attention_case(heads, kv_heads, head_dim, dtype, DEVICE, spans)
     norms, slopes = norms if kind == "gated" else None, alibi_slopes(heads).to(DEVICE) if kind == "alibi" else None
     scoring = Scoring(0.9 * head_dim**-0.5, window, slopes, normal(torch.float32, heads) if kind == "sinks" else None)
     rope = {"alibi": None, "partial": rope[:, 4:-4].contiguous()}.get(kind, rope)
@@ -176,10 +179,11 @@ def test_attention(dtype, heads, kv_heads, head_dim, window, kind):
 
 @pytest.mark.parametrize("dtype", PACKED_DTYPES)
 @pytest.mark.parametrize("sizes", [(2, 4, 24, 20), pytest.param((3, 9, 128, 128), marks=pytest.mark.gpu)])
-def test_delta_net(dtype, sizes):
-    qkvz, gates, batch, state, weights = delta_case(
-        *sizes, dtype, DEVICE, ((0, 1), (2, 1), (71, 1), (0, 2), (1, 2), (45, 75))
-    )
+@pytest.mark.parametrize(
+    "spans", [((0, 1), (2, 1), (71, 1), (0, 2), (1, 2), (45, 75)), [(70, 5)]], ids=["pieces", "guesses"]
+)
+def test_delta_net(dtype, sizes, spans):
+    qkvz, gates, batch, state, weights = delta_case(*sizes, dtype, DEVICE, spans)
     exact_state = deepcopy(state)
     expected = plain.delta_net(qkvz.float(), gates.float(), batch, exact_state, weights)
     # The norm magnifies the rounding of a result that is nearly zero, so these are compared as wholes.
@@ -190,6 +194,21 @@ def test_delta_net(dtype, sizes):
         errors = (actual - exact).flatten(1).norm(dim=1) / exact.flatten(1).norm(dim=1)
         assert errors.max() < 2 * TOLERANCES[dtype]
     assert torch.equal(state.recent.nan_to_num(0), exact_state.recent)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("vocabulary", [300, 9000, pytest.param(128_256, marks=pytest.mark.gpu)])
+def test_both_races_have_the_same_winners(dtype, vocabulary):
+    filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 0, 0.9, 0), (2, 0, 0.05, 0), (1.5, 7, 0.8, 0), (3, 0, 1, 0.4)]
+    draws = [
+        Draw(*each, 77 * row, 2**24 - 1 - row) for row, each in enumerate(filters * (8 if DEVICE == "cuda" else 2))
+    ]
+    scores, draws = normal(dtype, len(draws), vocabulary) * 3, torch.tensor(draws, device=DEVICE)
+    scores[:, ::3], scores[-1, 5], scores[-2, 7], scores[-3] = -torch.inf, torch.nan, torch.inf, -torch.inf
+    best = scores.topk(7).values
+    expected = plain.draw(scores, draws, best).tolist()
+    assert gpu.draw(scores, draws, best).tolist() == expected
+    assert expected[-3:] == [NOT_FINITE] * 3
 
 
 @pytest.mark.parametrize("kind", ["slopes", "sinks"])

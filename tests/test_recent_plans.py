@@ -45,7 +45,9 @@ def test_recurrent_states_are_planned_and_limit_the_batch(plan):
     )
     capacity, state = tight.layout.capacity, 48 * 4 * (48 * 128 * 128 + 4 * 10_240)
     assert capacity.max_batch < capacity.states
-    assert tight.layout.ranks[0].memory.cache == capacity.states * state + capacity.pages * 16 * 16 * 2 * 4 * 256 * 2
+    assert (
+        tight.layout.ranks[0].memory.cache == (capacity.states + 4) * state + capacity.pages * 16 * 16 * 2 * 4 * 256 * 2
+    )
 
 
 def test_windows_buy_context(plan):

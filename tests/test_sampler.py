@@ -3,8 +3,10 @@ import torch
 import transformers
 
 from tplocal.core.engine.batching import Uploader
-from tplocal.core.engine.sampler import NOT_FINITE, Row, Sampler
+from tplocal.core.engine.sampler import Row, Sampler
 from tplocal.core.errors import InputError
+from tplocal.core.kernels import plain
+from tplocal.core.kernels.interface import NOT_FINITE
 from tplocal.core.sampling import Sampling, model_defaults, parse_sampling
 
 VOCABULARY = 24
@@ -12,7 +14,7 @@ LOGITS = torch.randn(1, VOCABULARY, generator=torch.Generator().manual_seed(0)) 
 
 
 def sampler(slots=1):
-    return Sampler(slots, VOCABULARY, Uploader(torch.device("cpu"), pinned_memory=False))
+    return Sampler(slots, VOCABULARY, Uploader(torch.device("cpu"), pinned_memory=False), plain)
 
 
 def draws(sampling, count, seed=0):

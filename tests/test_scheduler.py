@@ -5,8 +5,9 @@ import os
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from tplocal.core.messages import LAST_SAMPLED, Choice, Submit
+from tplocal.core.messages import LAST_SAMPLED, Choice, Step, Submit
 from tplocal.core.plan.capacity import Capacity, window_span
 from tplocal.core.sampling import Sampling
 from tplocal.core.scheduling.pages import PADDING_PAGE, PAGE_TOKENS
@@ -52,6 +53,8 @@ class PretendRanks:
         self.slot_states |= step.slot_states
         for source, target in step.state_copies:
             self.states[target] = self.states[source]
+        if step.guesses:
+            return self._verify(*step.pieces)
         for piece in step.pieces:
             self._write(piece)
         choices = []
@@ -63,6 +66,22 @@ class PretendRanks:
             if piece.samples:
                 self.last_sampled[piece.slot] = next_token(history)
                 choices.append(Choice(self.last_sampled[piece.slot]))
+        return choices
+
+    def _verify(self, piece):
+        """As a draft model that is right two times in three."""
+        history, choices, own = self.full.read(piece.slot, 0, piece.start), [], self.slot_states.get(piece.slot)
+        for place in range(1, len(piece.tokens)):
+            right = next_token(history + piece.tokens[:place])
+            piece.tokens[place] = right + (hash((right, piece.start, place)) % 3 == 0)
+        for place, token in enumerate(piece.tokens):
+            step = Step([replace(piece, start=piece.start + place, tokens=[token], drafts=0)])
+            if place and own:
+                guessed = self.capacity.states + place - 1
+                step.state_copies, step.slot_states = [(self.slot_states[piece.slot], guessed)], [(piece.slot, guessed)]
+            choices += self.run(step)
+        self.slot_states[piece.slot] = own
+        del self.last_sampled[piece.slot]
         return choices
 
     def _write(self, piece):
@@ -108,6 +127,9 @@ def capacities(draw):
         window=window,
         window_pages=window and 1 + window_span(window) + draw(st.integers(0, 12)),
         states=draw(st.sampled_from([0, batch + 1, batch + 2, batch + 5])),
+        draft_lengths=(lengths := draw(st.sampled_from([(), (2,), (4,)]))),
+        draft_costs=(1,) * len(lengths),
+        has_draft_model=True,
     )
 
 

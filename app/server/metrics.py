@@ -45,6 +45,8 @@ def _of_the_model(requests: Dispatcher) -> Iterator[Metric]:
         (counter, "generation_tokens", "Generated tokens.", tally.generated_tokens),
         (counter, "prefix_cache_queries", "Prompt tokens looked for in the cache.", tally.prompt_tokens),
         (counter, "prefix_cache_hits", "Prompt tokens found in the cache.", tally.cached_tokens),
+        (counter, "spec_decode_num_draft_tokens", "Guessed tokens that were verified.", load.drafted),
+        (counter, "spec_decode_num_accepted_tokens", "Guessed tokens that were right.", load.accepted),
     ):
         family = kind(f"vllm:{name}", meaning, labels=["model_name"])
         family.add_metric([model], value)

@@ -64,10 +64,15 @@ class Checkpoint:
     tensors: dict[str, StoredTensor] | None  # None for a folder with a config and no weights
     downloads: list[RemoteFile] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    draft: "Checkpoint | None" = None
+
+    @property
+    def with_draft(self) -> "list[Checkpoint]":
+        return [self, self.draft] if self.draft else [self]
 
     @property
     def download_bytes(self) -> int:
-        return sum(file.missing_bytes for file in self.downloads)
+        return sum(file.missing_bytes for each in self.with_draft for file in each.downloads)
 
 
 def checked(

@@ -1,13 +1,14 @@
 """From what the user typed to a checked checkpoint. The network is the last resort."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from tplocal.core.checkpoint.checkpoint import CONFIG, Checkpoint, checked, read_config
 from tplocal.core.checkpoint.hub_cache import cached_snapshot
 from tplocal.core.checkpoint.text_files import TOKENIZER_FILES
 from tplocal.core.checkpoint.weight_files import entry_file, read_local_tensors, unsupported_weights, weight_filenames
-from tplocal.core.errors import InputError
+from tplocal.core.errors import InputError, change
 from tplocal.core.families.registry import describe
 from tplocal.core.paths import expanded
 
@@ -15,8 +16,23 @@ _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def resolve(name: str) -> Checkpoint:
+def resolve(name: str, draft: str | None = None) -> Checkpoint:
     """Downloads no weights."""
+    checkpoint = _resolve(name)
+    try:
+        return replace(checkpoint, draft=_resolve(draft)) if draft else checkpoint
+    except InputError as error:
+        message = f"The draft model cannot be used. {error.message}"
+        raise InputError(message, error.remedy, code=error.code, fix=change(draft="none")) from None
+
+
+def reopened(checkpoint: Checkpoint) -> Checkpoint:
+    """After a download, when the files can be checked in full."""
+    draft = reopened(checkpoint.draft) if checkpoint.draft else None
+    return replace(open_folder(checkpoint.name, checkpoint.folder), draft=draft)
+
+
+def _resolve(name: str) -> Checkpoint:
     how = f"Give a folder that holds config.json, or a hub id such as {EXAMPLE_MODEL}."
     if not name:
         raise InputError("No model was given.", how, code="unknown-model")

@@ -20,6 +20,10 @@ _SHAPES: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
     "SmolLM2-135M": ((30, 576, 1536, 9, 3), _SMOL),
     "SmolLM2-360M": ((32, 960, 2560, 15, 5), _SMOL),
     "Llama-3.1-8B": ((32, 4096, 14_336, 32, 8), _LLAMA),
+    "Llama-3.1-70B-eighth": (
+        (80, 8192, 3584, 8, 1),
+        _LLAMA | {"vocab_size": 16_032, "head_dim": 128},
+    ),  # a rank at TP 8
     "Qwen3-1.7B": ((28, 2048, 6144, 16, 8), _QWEN3 | _TIED),
     "Qwen3-4B": ((36, 2560, 9728, 32, 8), _QWEN3 | _TIED),
     "Qwen3-8B": ((36, 4096, 12_288, 32, 8), _QWEN3),
@@ -31,6 +35,9 @@ _SHAPES: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
     # Small, with a head for each of 64 ranks.
     "probe": ((2, 1024, 1024, 64, 16), _LLAMA | _TIED | {"vocab_size": 1024}),
 }
+
+
+SHAPE_NAMES = tuple(name for name in _SHAPES if name != "probe")
 
 
 def shape_config(name: str) -> dict[str, Any]:

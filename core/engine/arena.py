@@ -81,7 +81,7 @@ def allocate_caches(
             kinds += (
                 [(shape, torch.uint8)] * 2 + [(shape[:2], torch.uint8)] * 2 if model.fp8_cache else [(shape, dtype)] * 2
             )
-    states, *paged = allocate([((capacity.states, sum(floats)), torch.float32), *kinds], device)
+    states, *paged = allocate([((capacity.all_states, sum(floats)), torch.float32), *kinds], device)
 
     columns, tensors = iter(states.split(floats, dim=1) if floats else ()), iter(paged)
     layers: list[KvCache | RecurrentState] = []

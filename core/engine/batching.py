@@ -44,10 +44,11 @@ class BatchBuilder:
         self._page_table = torch.full(shape, PADDING_PAGE, dtype=torch.int32, device=upload.device)
         self._window_table = self._page_table.clone() if capacity.window else self._page_table
         self._slot_states = self._page_table[:, 0].clone()
+        self._first_guessed_state = capacity.states
 
-    def padding(self, tokens: int = 1, *, start: int = 0, samples: bool = False) -> Piece:
+    def padding(self, tokens: int = 1, *, drafts: int = 0, samples: bool = False) -> Piece:
         """A piece that touches no sequence."""
-        return Piece(self.padding_slot, start, [0] * tokens, samples, 0, [])
+        return Piece(self.padding_slot, 0, [0] * (tokens + drafts), samples, 0, [], drafts=drafts)
 
     def update_tables(self, step: Step) -> None:
         width = self._page_table.shape[1]
@@ -74,8 +75,8 @@ class BatchBuilder:
         return self._upload([tokens + spare, positions + spare, slots + spare])
 
     def batch(self, pieces: list[Piece], columns: Tensor) -> Batch:
-        chunks = [len(piece.tokens) for piece in pieces if len(piece.tokens) > 1]
-        single_rows = len(pieces) - len(chunks)
+        chunks = [len(piece.tokens) for piece in pieces if not piece.decodes]
+        single_rows = len(pieces) - len(chunks) + pieces[0].drafts
         edges = list(accumulate(chunks, initial=single_rows))
         tokens, positions, slots = columns[:, : edges[-1]]
         return Batch(
@@ -86,6 +87,8 @@ class BatchBuilder:
             window_table=self._window_table,
             slot_states=self._slot_states,
             single_rows=single_rows,
+            drafts=pieces[0].drafts,
+            first_guessed_state=self._first_guessed_state,
             chunk_edges=self._upload(edges),
             longest_chunk=max(chunks, default=0),
             pieces=pieces,

@@ -20,7 +20,8 @@ from tplocal.core.engine.group import Group
 from tplocal.core.engine.preflight import check_card
 from tplocal.core.engine.sampler import Sampler
 from tplocal.core.errors import InputError, MachineError
-from tplocal.core.messages import LAST_SAMPLED, ForeignAssignment, Progress, Report, Step
+from tplocal.core.kernels import plain
+from tplocal.core.messages import LAST_SAMPLED, ForeignAssignment, Measure, Progress, Report, Step
 from tplocal.core.plan.capacity import FOREIGN_CHUNK_TOKENS
 
 _HEARTBEAT_SECONDS = 1.0
@@ -137,9 +138,10 @@ class ForeignEngine:
         trial = _Continuation(model, [0], 2)
         width = min(len(trial.logits()), assignment.vocabulary)
         trial.close()
-        self.sampler = Sampler(assignment.capacity.max_batch, width, Uploader(device, assignment.pinned_memory))
+        self.sampler = Sampler(assignment.capacity.max_batch, width, Uploader(device, assignment.pinned_memory), plain)
+        self.drafter = None
 
-    def read_bandwidth(self) -> float:
+    def measure(self, order: Measure) -> float:
         raise InputError("Only the native families can be benchmarked.")
 
 

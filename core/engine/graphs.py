@@ -19,12 +19,12 @@ class DecodeGraphs:
         self._forward = forward
         self._group = group
         self._pool = torch.cuda.graph_pool_handle()
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # by pieces and guesses
         self._logits = torch.empty(0)
 
-    def capture(self, rows: int) -> None:
+    def capture(self, count: int, drafts: int) -> None:
         """Largest first: the smaller graphs then fit in the memory that it left in the pool."""
-        pieces = [self._builder.padding()] * rows
+        pieces = [self._builder.padding(drafts=drafts)] * count
         columns = self._builder.columns(pieces)
         batch = self._builder.batch(pieces, columns)
         # Compiling kernels and opening connections cannot be captured, so the step first runs plainly.
@@ -35,15 +35,16 @@ class DecodeGraphs:
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread queries events, which a global capture would forbid.
         graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
-        self._logits[:rows] = self._forward(batch)
+        self._logits[: count + drafts] = self._forward(batch)
         graph.capture_end()
         graph.replay()
-        self._graphs[rows] = graph, columns
+        self._graphs[count, drafts] = graph, columns
 
     def replay(self, pieces: list[Piece]) -> Tensor:
-        """The logits of single-token pieces, valid until the next replay."""
-        rows = min(size for size in self._graphs if size >= len(pieces))
-        graph, columns = self._graphs[rows]
-        columns.copy_(self._builder.columns(pieces + [self._builder.padding()] * (rows - len(pieces))))
+        """The logits of decoding pieces, valid until the next replay."""
+        drafts = pieces[0].drafts
+        count = min(size for size, guesses in self._graphs if size >= len(pieces) and guesses == drafts)
+        graph, columns = self._graphs[count, drafts]
+        columns.copy_(self._builder.columns(pieces + [self._builder.padding()] * (count - len(pieces))))
         graph.replay()
-        return self._logits[: len(pieces)]
+        return self._logits[: len(pieces) + drafts]

@@ -62,6 +62,10 @@ class Group:
         """On how many ranks the condition holds."""
         return int(self.all_reduce(torch.tensor([float(condition)], device=self.device)).item())
 
+    def mark(self) -> torch.cuda.Event | None:
+        """The end of the work queued so far."""
+        return torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
+
     def synchronize(self, event: torch.cuda.Event | None = None) -> None:
         if event is not None:
             event.synchronize()

@@ -1,26 +1,25 @@
 """Choose tokens from logits, on rank 0 and on its device.
 
-A token's random draw depends on the request's seed and the token's position alone, so a seeded
-request gets the same draws whatever it is batched with and however often it is pre-empted.
+A token's random draw depends on the request's seed and the token's position alone, so a seeded request
+gets the same draws whatever it is batched with, however often it is pre-empted, and with or without guesses.
 """
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from tplocal.core.engine.batching import Uploader
+from tplocal.core.kernels.interface import Draw, Kernels
 from tplocal.core.plan.capacity import SAMPLING_ROWS
 from tplocal.core.sampling import Sampling
 
-# Takes the place of the token where the model's logits were not finite.
-NOT_FINITE = -1
-
 # A slot's count of a token is twice the times it was generated, plus one if the prompt has it.
 _IN_PROMPT, _GENERATED = 1, 2
-# A parallel sum rounds unevenly, and could otherwise land on a forbidden token, which weighs nothing.
-_LEAST_WEIGHT = 1e-30
+# Up to this top-k, ranking a whole batch at once takes little memory.
+_SMALL_TOP_K = 1024
 
 
 @dataclass(frozen=True)
@@ -31,15 +30,23 @@ class Row:
     position: int
     allowed: bytes | None = None  # a bit for each token
 
-    def draw(self) -> float:
-        """Uniform in (0, 1], and exact in float32."""
-        digest = hashlib.blake2b(f"{self.seed} {self.position}".encode(), digest_size=3).digest()
-        return (int.from_bytes(digest) + 1) / 2**24
+    @property
+    def steered(self) -> bool:
+        return bool(self.allowed or self.sampling.logit_bias)
+
+    def draw(self, vocabulary: int) -> Draw:
+        if (sampling := self.sampling).greedy:
+            return Draw(temperature=0, top_k=0, top_p=1, min_p=0, first_key=0, second_key=0)
+        digest = hashlib.blake2b(f"{self.seed} {self.position}".encode(), digest_size=6).digest()
+        top_k = sampling.top_k if 0 < sampling.top_k < vocabulary else 0
+        keys = int.from_bytes(digest[:3]), int.from_bytes(digest[3:])
+        return Draw(sampling.temperature, top_k, sampling.top_p, sampling.min_p, *keys)
 
 
 class Sampler:
-    def __init__(self, slots: int, vocabulary: int, upload: Uploader) -> None:
+    def __init__(self, slots: int, vocabulary: int, upload: Uploader, kernels: Kernels) -> None:
         self.upload = upload
+        self._kernels = kernels
         self._bits = upload([1 << place for place in range(8)], torch.uint8)
         self._counts = torch.zeros(slots, vocabulary, dtype=torch.int32, device=upload.device)
 
@@ -50,35 +57,40 @@ class Sampler:
         counts.index_fill_(0, history[:prompt_length], _IN_PROMPT)
         counts.index_add_(0, generated, torch.full_like(generated, _GENERATED, dtype=torch.int32))
 
-    def sample(self, logits: Tensor, rows: list[Row]) -> Tensor:
-        """One int32 token for each row."""
-        groups = enumerate(logits.split(SAMPLING_ROWS))
-        return torch.cat([self._sample(part, rows[index * SAMPLING_ROWS :][: len(part)]) for index, part in groups])
+    def sample(self, logits: Tensor, rows: list[Row], guesses: Sequence[int] = ()) -> Tensor:
+        """One int32 token for each row. With guesses, the rows are one sequence's, and row i follows i of them."""
+        if not any(row.sampling.penalised or row.steered or row.sampling.top_k > _SMALL_TOP_K for row in rows):
+            return self.draw(logits, rows)
+        groups = zip(logits.split(SAMPLING_ROWS), range(0, len(rows), SAMPLING_ROWS), strict=True)
+        return torch.cat([self._sample(part, rows[first : first + len(part)], guesses) for part, first in groups])
 
-    def _sample(self, logits: Tensor, rows: list[Row]) -> Tensor:
-        scores = logits.float()
-        finite = scores.sum(dim=1).isfinite()
-        slots = None
-        if any(row.sampling.penalised for row in rows):
-            slots = self.upload([row.slot for row in rows], torch.int64)
-            scores = self._penalise(scores, self._counts.index_select(0, slots), rows)
-        if any(row.allowed or row.sampling.logit_bias for row in rows):
-            scores = self._steer(scores.clone(), rows)
-        tokens = scores.argmax(dim=1) if all(row.sampling.greedy for row in rows) else self._draw(scores, rows)
-        if slots is not None:
-            places = slots * scores.shape[1] + tokens
-            self._counts.view(-1).index_add_(0, places, torch.full_like(places, _GENERATED, dtype=torch.int32))
-        return torch.where(finite, tokens, NOT_FINITE).int()
+    def draw(self, scores: Tensor, rows: list[Row]) -> Tensor:
+        """Without penalties, biases or a grammar."""
+        draws = [row.draw(scores.shape[1]) for row in rows]
+        ranked = max(draw.top_k for draw in draws)
+        best = scores.topk(ranked).values if ranked else scores
+        return self._kernels.draw(scores, self.upload(draws, torch.float32), best)
 
-    def _columns(self, values: list[tuple[float, ...]]) -> tuple[Tensor, ...]:
-        return self.upload(values, torch.float32).T[:, :, None].unbind()
+    def _sample(self, logits: Tensor, rows: list[Row], guesses: Sequence[int]) -> Tensor:
+        scores = logits.to(torch.float32, copy=True)
+        if not any(row.sampling.penalised for row in rows):
+            return self.draw(self._steer(scores, rows), rows)
+        slots = self.upload([row.slot for row in rows], torch.int64)
+        counts = self._counts.index_select(0, slots)
+        for place, guess in enumerate(guesses):
+            counts[place + 1 :, guess] += _GENERATED
+        tokens = self.draw(self._steer(self._penalise(scores, counts, rows), rows), rows)
+        added = torch.full_like(tokens, _GENERATED)
+        if guesses:
+            added[1:] *= (tokens[:-1] == self.upload(guesses)).cumprod(0, dtype=torch.int32)
+        self._counts.view(-1).index_add_(0, slots * scores.shape[1] + tokens.clamp(min=0), added)
+        return tokens
 
     def _penalise(self, scores: Tensor, counts: Tensor, rows: list[Row]) -> Tensor:
         """The repetition penalty counts the prompt, as in transformers; the others do not, as at OpenAI."""
         options = [row.sampling for row in rows]
-        repetition, presence, frequency = self._columns(
-            [(each.repetition_penalty, each.presence_penalty, each.frequency_penalty) for each in options]
-        )
+        penalties = [(each.repetition_penalty, each.presence_penalty, each.frequency_penalty) for each in options]
+        repetition, presence, frequency = self.upload(penalties, torch.float32).T[:, :, None]
         scores = torch.where(counts > 0, scores * torch.where(scores > 0, 1 / repetition, repetition), scores)
         generated = counts // _GENERATED
         return scores.sub_(presence * (generated > 0)).sub_(frequency * generated)
@@ -91,26 +103,3 @@ class Sampler:
                 forbidden = (self.upload.raw(row.allowed)[:, None] & self._bits) == 0
                 own.masked_fill_(forbidden.view(-1)[: len(own)], -torch.inf)
         return scores
-
-    def _draw(self, scores: Tensor, rows: list[Row]) -> Tensor:
-        """Temperature, top-k, top-p and min-p, in the order of transformers."""
-        vocabulary = scores.shape[1]
-        temperature, top_k, top_p, min_p, draw = self._columns(
-            [(*_filters(row.sampling, vocabulary), row.draw()) for row in rows]
-        )
-        ordered, tokens = scores.sort(dim=1, descending=True, stable=True)
-        weights = ordered.sub_(ordered[:, :1].clone()).div_(temperature).exp_()  # the likeliest weighs 1
-        cumulative = weights.cumsum(dim=1)
-        # Every filter keeps a prefix of the order, so each is the index of the last token that it keeps.
-        last = top_k.long() - 1
-        last = torch.minimum(last, torch.searchsorted(cumulative, top_p * cumulative.gather(1, last)))
-        last = torch.minimum(last, (weights >= min_p).sum(dim=1, keepdim=True) - 1).clamp_(min=0)
-        chosen = torch.minimum(last, torch.searchsorted(cumulative, draw * cumulative.gather(1, last)))
-        return tokens.gather(1, chosen)[:, 0]
-
-
-def _filters(sampling: Sampling, vocabulary: int) -> tuple[float, float, float, float]:
-    if sampling.greedy:
-        return 1, 1, 1, 0
-    top_k = min(sampling.top_k, vocabulary) if sampling.top_k > 0 else vocabulary
-    return sampling.temperature, top_k, sampling.top_p, max(sampling.min_p, _LEAST_WEIGHT)

@@ -1,7 +1,7 @@
 """The loops that ranks run once they are ready. An idle rank sleeps on its socket, never in a collective."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NoReturn
 
 import torch
@@ -9,10 +9,11 @@ from torch import Tensor
 
 from tplocal.core.engine.engine import Engine
 from tplocal.core.engine.logprobs import PendingLogprobs
-from tplocal.core.engine.sampler import NOT_FINITE, Row
+from tplocal.core.engine.sampler import Row
 from tplocal.core.errors import RankError, change
+from tplocal.core.kernels.interface import NOT_FINITE
 from tplocal.core.launch.channel import Channel
-from tplocal.core.messages import Allow, Bandwidth, Cancel, Choice, Command, MeasureBandwidth, Order, StepDone, Submit
+from tplocal.core.messages import Allow, Cancel, Choice, Command, Measure, Measured, Order, StepDone, Submit
 from tplocal.core.scheduling.scheduler import Scheduled, Scheduler
 from tplocal.core.scheduling.sequence import Sequence
 
@@ -26,8 +27,8 @@ _GRAMMAR_SECONDS = 0.003
 def follow(engine: Engine, launcher: Channel[Command], leader: Channel[Order]) -> NoReturn:
     while True:
         order = leader.receive()
-        if isinstance(order, MeasureBandwidth):
-            launcher.send(Bandwidth(engine.read_bandwidth()))
+        if isinstance(order, Measure):
+            launcher.send(Measured(engine.measure(order)))
         elif engine.runner.logits(order) is not None:
             engine.runner.share_tokens(order, None)
 
@@ -86,17 +87,24 @@ class Leader:
                 self._scheduler.allow(request_id, allowed)
             case Cancel(request_id):
                 self._scheduler.cancel(request_id)
-            case MeasureBandwidth():
+            case Measure():
                 self._tell_followers(command)
-                self._launcher.send(Bandwidth(self._engine.read_bandwidth()))
+                self._launcher.send(Measured(self._engine.measure(command)))
 
     def _tell_followers(self, order: Order) -> None:
         for follower in self._followers:
             follower.send(order)
 
     def _queue(self, scheduled: Scheduled) -> _Queued:
-        runner, sampler = self._engine.runner, self._engine.sampler
-        self._tell_followers(scheduled.step)
+        runner, sampler, drafter = self._engine.runner, self._engine.sampler, self._engine.drafter
+        step = scheduled.step
+        rows = [
+            Row(each.request.sampling, each.slot, each.request.seed, each.length, allowed)
+            for each, allowed in zip(scheduled.sampling, scheduled.allowed, strict=True)
+        ]
+        if drafter and step.guesses:
+            drafter.fill_in(step, rows[0])
+        self._tell_followers(step)
         for sequence in scheduled.admitted:
             if sequence.request.sampling.penalised:
                 sampler.begin(sequence.slot, sequence.tokens, len(sequence.request.prompt))
@@ -109,24 +117,26 @@ class Leader:
             count = sequence.request.sampling.prompt_logprobs or 0
             scores.append((sequence, position, PendingLogprobs(logits, following, count, sampler.upload)))
 
-        if (logits := runner.logits(scheduled.step, score)) is not None:
-            rows = [
-                Row(each.request.sampling, each.slot, each.request.seed, each.length, allowed)
-                for each, allowed in zip(scheduled.sampling, scheduled.allowed, strict=True)
-            ]
-            tokens = sampler.sample(logits, rows)
-            runner.share_tokens(scheduled.step, tokens)
+        if (logits := runner.logits(step, score)) is not None:
+            rows += [replace(rows[0], position=rows[0].position + 1 + place) for place in range(len(step.guesses))]
+            tokens = sampler.sample(logits, rows, step.guesses)
+            runner.share_tokens(step, tokens)
             for index, row in enumerate(rows):
                 if (count := row.sampling.logprobs) is not None:
                     logprobs[index] = PendingLogprobs(logits[index, None], tokens[index, None], count, sampler.upload)
-        tokens = sampler.upload.download(tokens)
-        done = torch.cuda.current_stream().record_event() if self._overlaps else None
-        return _Queued(scheduled, tokens, logprobs, scores, done)
+        del logits
+        queued = _Queued(scheduled, sampler.upload.download(tokens), logprobs, scores, self._engine.group.mark())
+        if drafter and not step.guesses:
+            drafter.keep_up(step, tokens if rows else None)
+        return queued
 
     def _read(self, queued: _Queued) -> list[Choice]:
         self._engine.group.synchronize(queued.done)
         choices = [Choice(token) for token in queued.tokens.tolist()]
-        if any(choice.token == NOT_FINITE for choice in choices):
+        # Rows after a wrong guess are dropped, whatever they hold.
+        guesses = queued.scheduled.step.guesses
+        right = next((place for place, guess in enumerate(guesses) if guess != choices[place].token), len(choices))
+        if any(choice.token == NOT_FINITE for choice in choices[: right + 1]):
             raise _not_finite(self._engine.assignment.dtype)
         for index, pending in queued.logprobs.items():
             [choices[index]] = pending.read()

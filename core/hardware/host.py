@@ -9,6 +9,8 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
+NUMA_NODES = Path("/sys/devices/system/node")
+
 
 class Cgroups:
     """This process's control groups, v1 and v2. A limit on any ancestor applies as well."""
@@ -85,6 +87,13 @@ def available_ram_bytes(cgroups: Cgroups) -> int:
 def usable_cpus(cgroups: Cgroups) -> int:
     cpus = len(os.sched_getaffinity(0))
     return max(1, min(cpus, math.floor(cgroups.cpus() or cpus)))
+
+
+def cores_of_node(node: int) -> list[int]:
+    """Those of a NUMA node that this process may use. The kernel lists them as in 0-7,16-23."""
+    spans = (span.split("-") for span in _read(NUMA_NODES / f"node{node}" / "cpulist").strip().split(",") if span)
+    cores = {core for span in spans for core in range(int(span[0]), int(span[-1]) + 1)}
+    return sorted(cores & os.sched_getaffinity(0))
 
 
 def free_shm_bytes() -> int:

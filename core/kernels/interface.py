@@ -13,6 +13,10 @@ from tplocal.core.scheduling.pages import PAGE_TOKENS
 
 # DeltaNet's queries and keys are divided by the root of this plus their squared length.
 UNIT_EPS = 1e-6
+# Takes the place of the token where the model's logits were not finite.
+NOT_FINITE = -1
+# The multipliers of the hash that gives each token its random number.
+SCRAMBLERS = (0x21F0AAAD, 0x735A2D97)
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,9 @@ class Batch:
     page_table: Tensor  # [slots, pages of one sequence]
     window_table: Tensor  # the same for sliding layers, and valid only within the window
     slot_states: Tensor  # [slots]: each one's recurrent state
-    single_rows: int  # this many leading rows are each a whole piece
+    single_rows: int  # this many leading rows are each a whole piece, or a guess
+    drafts: int  # with any, the batch is one token and so many guesses after it
+    first_guessed_state: int  # each guess leaves its recurrent state in one of its own, from this one on
     chunk_edges: Tensor  # longer piece i has the rows from chunk_edges[i] up to chunk_edges[i + 1]
     longest_chunk: int
     pieces: list[Piece]  # read by the plain kernels only, so a CUDA graph does not depend on it
@@ -168,8 +174,22 @@ class PackedExperts:
     down_bias: Tensor | None = None
 
 
+class Draw(NamedTuple):
+    """How one row's token is drawn. Every field is exact in float32."""
+
+    temperature: float  # 0 takes the likeliest
+    top_k: int  # 0 keeps all
+    top_p: float
+    min_p: float
+    first_key: int
+    second_key: int
+
+
 class Kernels(Protocol):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+
+    def gated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+        """`linear`, then a gated `activate`."""
 
     def packed_linear(self, x: Tensor, matrix: PackedMatrix, bias: Tensor | None) -> Tensor: ...
 
@@ -207,3 +227,12 @@ class Kernels(Protocol):
         """For each row, the weighted sum of its chosen experts."""
 
     def mix_packed_experts(self, x: Tensor, experts: PackedExperts, chosen: Tensor, weights: Tensor) -> Tensor: ...
+
+    def draw(self, scores: Tensor, draws: Tensor, best: Tensor) -> Tensor:
+        """An int32 token for each row of `scores` and of `draws`. `best` has each row's top k scores, in order.
+
+        Temperature, top-k, top-p and min-p apply in the order of transformers, and equal scores share their fate.
+        Nothing is sorted. Tokens race: each takes an exponential time over its weight, so each wins with its
+        probability. If a filter drops the winner, it drops all that score no higher, and the rest race again with
+        the same times. The result is the winner among the tokens that the filters keep.
+        """

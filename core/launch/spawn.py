@@ -10,9 +10,11 @@ from functools import partial
 
 from tplocal.core.families.description import ModelDescription
 from tplocal.core.families.foreign import ForeignModel
+from tplocal.core.hardware.host import cores_of_node
+from tplocal.core.hardware.machine import Gpu
 from tplocal.core.launch.environment import rank_environment, rank_threads
 from tplocal.core.launch.process import RankProcess
-from tplocal.core.messages import Assignment, ForeignAssignment
+from tplocal.core.messages import Assignment, DraftModel, ForeignAssignment
 from tplocal.core.plan.layerwise import placement_slack_bytes
 from tplocal.core.plan.plan import Plan
 from tplocal.core.settings import DTYPE_BYTES
@@ -65,7 +67,9 @@ def _foreign_assignment(plan: Plan, model: ForeignModel) -> ForeignAssignment:
 def assignment_of(
     plan: Plan, model: ModelDescription, rank: int, rendezvous_fd: int, step_fds: list[int]
 ) -> Assignment:
-    own, shards = plan.layout.ranks[rank], plan.layout.shards
+    own, shards, draft = plan.layout.ranks[rank], plan.layout.shards, None
+    if rank == 0 and (small := plan.checkpoint.draft) and isinstance(small.model, ModelDescription):
+        draft = DraftModel(small.model, small.tensors)
     return Assignment(
         rank=rank,
         gpu_uuid=own.gpu.uuid if own.gpu else None,
@@ -81,7 +85,15 @@ def assignment_of(
         nccl=own.gpu is not None and plan.layout.fabric.transport != "gloo",
         rendezvous_fd=rendezvous_fd,
         step_fds=step_fds,
+        draft=draft,
+        cores=_cores_near(plan, own.gpu) if own.gpu else [],
     )
+
+
+def _cores_near(plan: Plan, gpu: Gpu) -> list[int]:
+    """A rank spins while it waits, so its node must have a core for each of its ranks, and one to spare."""
+    cores = [] if gpu.numa is None else cores_of_node(gpu.numa)
+    return cores if len(cores) > sum(other.numa == gpu.numa for other in plan.layout.gpus) else []
 
 
 def _end(ranks: list[RankProcess]) -> None:

@@ -15,7 +15,7 @@ from tplocal.core.launch.deadlines import Watchdog
 from tplocal.core.launch.diagnosis import explain_end, explain_stall
 from tplocal.core.launch.process import RankProcess
 from tplocal.core.launch.spawn import running_ranks
-from tplocal.core.messages import Bandwidth, Crash, Finding, Progress, Report, StepDone
+from tplocal.core.messages import Crash, Finding, Measured, Progress, Report, StepDone
 from tplocal.core.plan.plan import Plan
 
 _TICK_SECONDS = 0.2
@@ -34,7 +34,7 @@ class Client(Protocol):
 
     def attach(self, leader: RankProcess) -> None: ...
 
-    def deliver(self, rank: int, report: StepDone | Bandwidth) -> None: ...
+    def deliver(self, rank: int, report: StepDone | Measured) -> None: ...
 
     def end(self, cause: TplocalError) -> None: ...
 
@@ -126,7 +126,7 @@ class Supervisor:
 
     def _handle(self, rank: RankProcess, report: Report) -> None:
         match report:
-            case StepDone() | Bandwidth():
+            case StepDone() | Measured():
                 self._client.deliver(rank.rank, report)
             case Progress(phase, done, total):
                 rank.phase = phase

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tplocal.core.families.description import Linear
+from tplocal.core.families.description import Activation, Linear
 from tplocal.core.layers.parts import Parts
 
 Product = Callable[[Tensor], Tensor]
@@ -30,3 +30,12 @@ def build_linear(parts: Parts, role: str, linear: Linear) -> Product:
         else:
             products.append(partial(parts.kernels.linear, weight=parts.weight(f"{own_role}.weight"), bias=bias))
     return products[0] if len(products) == 1 else lambda x: torch.cat([product(x) for product in products], dim=1)
+
+
+def build_activated(parts: Parts, role: str, linear: Linear, activation: Activation, gated: bool) -> Product:
+    """A layer that is cut along its outputs, and the activation after it."""
+    if gated and not any(part.packed for part in linear.projections):
+        weight, bias = parts.weight(f"{role}.weight"), parts.weight(f"{role}.bias") if linear.bias else None
+        return partial(parts.kernels.gated_linear, weight=weight, bias=bias, activation=activation)
+    product = build_linear(parts, role, linear)
+    return lambda x: parts.kernels.activate(product(x), activation, gated)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tplocal.core.families.description import Branches, ChannelMixer, Mixture, Mlp
 from tplocal.core.kernels.interface import Experts, PackedExperts
-from tplocal.core.layers.linear import Product, build_linear
+from tplocal.core.layers.linear import Product, build_activated, build_linear
 from tplocal.core.layers.parts import Parts
 
 # From the normalised residual stream and the stream itself to the update, summed over all ranks.
@@ -24,8 +24,8 @@ def build_channel_mixer(parts: Parts, mixer: ChannelMixer) -> Mixer:
 
 
 def _mlp(parts: Parts, mlp: Mlp) -> Product:
-    up, down, gated = build_linear(parts, "up", mlp.up), build_linear(parts, "down", mlp.down), mlp.gated
-    return lambda x: down(parts.kernels.activate(up(x), mlp.activation, gated))
+    up, down = build_activated(parts, "up", mlp.up, mlp.activation, mlp.gated), build_linear(parts, "down", mlp.down)
+    return lambda x: down(up(x))
 
 
 def _experts(parts: Parts, count: int, expert: Mlp) -> _Mix:

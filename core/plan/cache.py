@@ -28,7 +28,7 @@ class CacheSizes:
 
     def total(self, capacity: Capacity) -> int:
         pages = capacity.pages * self.token + capacity.window_pages * self.window_token
-        return pages * PAGE_TOKENS + capacity.states * self.state
+        return pages * PAGE_TOKENS + capacity.all_states * self.state
 
 
 def cache_sizes(model: ModelDescription, shard: Shard, dtype_bytes: int) -> CacheSizes:

@@ -7,7 +7,7 @@ from tplocal.core.units import MIB, ceil_div
 
 # Tensors are placed in their arena at multiples of this.
 ALIGNMENT_BYTES = 256
-# Sampling sorts this many rows of logits at a time, which bounds its working memory.
+# Sampling copies this many rows of logits at a time, which bounds its working memory. A draft's rows fit in one go.
 SAMPLING_ROWS = 8
 # For the same reason, plain attention masks this many queries at a time,
 MASK_ROWS = 256
@@ -45,6 +45,19 @@ class Capacity(Struct, frozen=True, kw_only=True):
     window: int = 0
     window_pages: int = 0  # the padding page included
     states: int = 0  # of the recurrent layers: one for padding, one for each running sequence, and saved ones
+    # The numbers of guesses that a step may verify, and the predicted time of each such step, in plain steps.
+    draft_lengths: tuple[int, ...] = ()
+    draft_costs: tuple[float, ...] = ()
+    has_draft_model: bool = False
+
+    @property
+    def all_states(self) -> int:
+        """The state after guess i is number `states + i`, until it is known whether the guess was right."""
+        return self.states and self.states + max(self.draft_lengths, default=0)
+
+    @property
+    def sampled_rows(self) -> int:
+        return max(self.max_batch, 1 + max(self.draft_lengths, default=0))
 
     @property
     def cache_tokens(self) -> int:

@@ -13,6 +13,7 @@ from tplocal.core.plan import lossy
 from tplocal.core.plan.cards import CardChooser
 from tplocal.core.plan.layout import Goal, Layout, fit
 from tplocal.core.plan.plan import IdleGpu, Need, Plan
+from tplocal.core.plan.speculation import pays_when_mostly_right
 from tplocal.core.settings import Settings, as_flags
 from tplocal.core.units import GIB, ceil_div, counted, format_bytes
 
@@ -68,6 +69,7 @@ def problems(plan: Plan, settings: Settings, goal: Goal) -> list[Problem]:
         *_host_problems(plan),
         *_device_problems(plan, settings),
         *_model_problems(plan, settings),
+        *_draft_problems(plan, settings),
     ]
     return sorted(found, key=lambda problem: _SEVERITIES.index(problem.severity))
 
@@ -206,6 +208,15 @@ def _model_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:
     ):
         message = "With desc_act, experts and layers that are split decode several times slower than predicted."
         yield Problem("scattered-groups", "warning", message, "A release without desc_act, or in AWQ, is quicker.")
+
+
+def _draft_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:
+    capacity = plan.layout.capacity
+    if settings.draft and not settings.used_draft:
+        yield Problem("draft-unused", "info", "With --speculate off, the draft model is not loaded.")
+    if plan.checkpoint.draft and plan.fits and not pays_when_mostly_right(capacity):
+        message = f"{plan.checkpoint.draft.name} is too slow beside this model to pay as its draft."
+        yield Problem("slow-draft", "warning", message, "Choose a smaller one, or none.", change(draft="none"))
 
 
 def _device_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:

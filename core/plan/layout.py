@@ -5,12 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from msgspec.structs import replace
+
+from tplocal.core.families.description import ModelDescription
 from tplocal.core.families.foreign import ForeignModel
 from tplocal.core.families.registry import Model
 from tplocal.core.families.shard import Shard, whole_model
 from tplocal.core.families.weights import parameter_count, shard_bytes
 from tplocal.core.hardware.machine import Gpu, Machine
-from tplocal.core.plan import layerwise, speed
+from tplocal.core.plan import layerwise, speculation, speed
 from tplocal.core.plan.capacity import Capacity, window_span
 from tplocal.core.plan.links import Fabric, fabric_of
 from tplocal.core.plan.memory import (
@@ -44,6 +47,8 @@ class Goal:
     cache_tokens: int | None
     max_batch: int
     split: tuple[float, ...] | None
+    speculates: bool = False
+    draft: ModelDescription | None = None
 
     @property
     def parameters(self) -> int:
@@ -123,9 +128,10 @@ class _Trial:
         self._on_gpu = gpus[0] is not None
         self._shares = [share / sum(shares) for share in shares]
         model, size, machine = goal.model, goal.dtype_bytes, goal.machine
-        self._window, self._recurrent = (
-            (0, False) if isinstance(model, ForeignModel) else (model.window, model.recurrent)
-        )
+        natives = [each for each in (model, goal.draft) if isinstance(each, ModelDescription)]
+        self._window = max((each.window for each in natives), default=0)
+        self._recurrent = any(each.recurrent for each in natives)
+        self._draft_lengths = speculation.draft_lengths(model, goal.draft) if goal.speculates else ()
         self._footprints: Sequence[Footprint | layerwise.LayerwiseFootprint]
         if isinstance(model, ForeignModel):
             self._fabric, self._shards = Fabric(1), []
@@ -135,10 +141,12 @@ class _Trial:
             ]
         else:
             self._fabric, self._shards = fabric_of(machine, gpus), deal_shards(model, self._shares)
+            footprint = partial(Footprint, dtype_bytes=size, on_gpu=self._on_gpu, machine=machine)
+            draft = None
+            if goal.draft:
+                draft = footprint(goal.draft, whole_model(goal.draft), leader=False, fabric=Fabric(1))
             self._footprints = [
-                Footprint(
-                    model, shard, size, on_gpu=self._on_gpu, leader=not rank, fabric=self._fabric, machine=machine
-                )
+                footprint(model, shard, leader=not rank, fabric=self._fabric, draft=None if rank else draft)
                 for rank, shard in enumerate(self._shards)
             ]
         self._free = [(gpu.free_bytes if gpu else goal.machine.ram_bytes) // gpus.count(gpu) for gpu in gpus]
@@ -182,6 +190,8 @@ class _Trial:
             window=self._window,
             window_pages=min(pages, window_pages) if self._window else 0,
             states=states,
+            draft_lengths=tuple(length for length in self._draft_lengths if length < context),
+            has_draft_model=self._goal.draft is not None,
         )
 
     def _roomiest(self, context: int, wanted_tokens: int) -> Capacity:
@@ -239,6 +249,12 @@ class _Trial:
             rate_left -= rates[rank]
         return shares
 
+    def _draft_seconds(self) -> float:
+        if not (draft := self._goal.draft):
+            return 0
+        rates = speed.bandwidths(self._goal.machine, self._gpus)[:1]
+        return speed.step_seconds(draft, [whole_model(draft)], rates, Fabric(1), self._goal.dtype_bytes, self._on_gpu)
+
     def layout(self, rates: Sequence[float]) -> Layout:
         goal, context = self._goal, self.context or self._shortest
         wanted = goal.cache_tokens or max(context, 2048) * (
@@ -251,5 +267,8 @@ class _Trial:
             seconds = layerwise.step_seconds(goal.model, self._shares, rates, goal.dtype_bytes)
         else:
             seconds = speed.step_seconds(goal.model, self._shards, rates, self._fabric, goal.dtype_bytes, self._on_gpu)
+            share = self._draft_seconds() / seconds
+            costs = speculation.draft_costs(goal.model, capacity.draft_lengths, self._on_gpu, share)
+            capacity = replace(capacity, draft_costs=costs)
         host = self._host_base_bytes() + sum(rank.memory.total for rank in ranks if not rank.gpu or rank.gpu.unified)
         return Layout(ranks, capacity, self._fabric, 1 / seconds, self._shards, host, host > goal.machine.ram_bytes)

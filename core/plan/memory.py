@@ -26,7 +26,7 @@ _CUDA_BYTES = 900 * MIB
 _NCCL_BYTES = 250 * MIB
 _GRAPH_LAYER_BYTES = 128 * 1024
 _GRAPH_POOL_BYTES = 48 * MIB
-# Sorting takes keys and indices twice over, and penalties take a few copies of the scores.
+# A large top-k sorts keys and indices, and penalties take a few copies of the scores.
 _SAMPLING_BYTES_PER_LOGIT = 56
 _FRAGMENTATION = 1.2
 _DECODING_BYTES = 20 * DECODED_WEIGHTS
@@ -62,7 +62,7 @@ def base_overhead_bytes(machine: Machine, on_gpu: bool) -> int:
 
 
 def sampling_bytes(model: Model, capacity: Capacity) -> int:
-    return min(SAMPLING_ROWS, capacity.max_batch) * model.vocabulary * _SAMPLING_BYTES_PER_LOGIT
+    return min(SAMPLING_ROWS, capacity.sampled_rows) * model.vocabulary * _SAMPLING_BYTES_PER_LOGIT
 
 
 def launcher_bytes(model: Model) -> int:
@@ -87,7 +87,9 @@ class Footprint:
         leader: bool,
         fabric: Fabric,
         machine: Machine,
+        draft: "Footprint | None" = None,
     ) -> None:
+        self._draft = draft
         self._machine = machine
         self._model = model
         self._dtype_bytes = dtype_bytes
@@ -107,13 +109,28 @@ class Footprint:
         self._rope_width = sum(rope.dim for rope in {mixer.rope for mixer, _, _ in self._attentions} if rope)
 
     def memory(self, capacity: Capacity) -> RankMemory:
-        model, batch = self._model, capacity.max_batch
+        own = self._own_memory(capacity)
+        if not self._draft:
+            return own
+        draft = self._draft.memory(capacity)
+        return RankMemory(
+            weights=own.weights + draft.weights,
+            cache=own.cache + draft.cache,
+            scratch=max(own.scratch, draft.scratch),  # the two take turns
+            tables=own.tables + draft.tables,
+            graphs=own.graphs + draft.graphs,
+            overhead=own.overhead,
+        )
+
+    def _own_memory(self, capacity: Capacity) -> RankMemory:
+        model, batch, rows = self._model, capacity.max_batch, capacity.sampled_rows
         page_tables = (1 + bool(capacity.window)) * (batch + 1) * capacity.pages_per_sequence
         tables = 4 * (capacity.context * self._rope_width + page_tables)
         graphs, overhead = 0, base_overhead_bytes(self._machine, self._on_gpu)
         if self._on_gpu:
-            launches = len(capacity.graph_batches) * len(model.layers) * _GRAPH_LAYER_BYTES
-            graphs = _GRAPH_POOL_BYTES + launches + self._activations(batch) + 2 * self._logits(batch)
+            count = len(capacity.graph_batches) + len(capacity.draft_lengths)
+            launches = count * len(model.layers) * _GRAPH_LAYER_BYTES
+            graphs = _GRAPH_POOL_BYTES + launches + self._activations(rows) + 2 * self._logits(rows)
             overhead += _NCCL_BYTES + self._fabric.buffer_bytes if self._fabric.link else 0
         return RankMemory(
             weights=self.weights,
@@ -128,7 +145,7 @@ class Footprint:
         # The plain kernels need the most, and a rank may have to fall back on them.
         recalled = max((self._recalled(capacity.context, *each) for each in self._attentions), default=0)
         forward = self._activations(capacity.chunk_tokens, recalled)
-        choosing = self._logits(capacity.max_batch) + self._leader * sampling_bytes(self._model, capacity)
+        choosing = self._logits(capacity.sampled_rows) + self._leader * sampling_bytes(self._model, capacity)
         return round_up(int(max(forward, choosing) * _FRAGMENTATION), 2 * MIB)
 
     def _recalled(self, context: int, mixer: Attention, heads: int, kv_heads: int) -> int:

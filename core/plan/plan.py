@@ -72,6 +72,8 @@ class Plan:
             "dtype": self.dtype,
             "quantization": self.quantisation or None,
             "kv_cache": "fp8" if self.fp8_cache else self.dtype,
+            "speculate": bool(layout.capacity.draft_lengths),
+            "draft": self.checkpoint.draft.name if self.checkpoint.draft else None,
             "parameters": self.parameters,
             **_summary(layout),
             "cache_tokens": layout.capacity.cache_tokens if layout.fits else 0,

@@ -17,6 +17,7 @@ from tplocal.core.plan.layout import Goal, Layout, fit
 from tplocal.core.plan.links import ideal_fabric
 from tplocal.core.plan.lossy import with_lossy_settings
 from tplocal.core.plan.plan import Need, Plan
+from tplocal.core.plan.speculation import draft_model
 from tplocal.core.settings import DTYPE_BYTES, Dtype, Settings
 from tplocal.core.units import counted
 
@@ -29,6 +30,9 @@ def make_plan(checkpoint: Checkpoint, machine: Machine, settings: Settings) -> P
     picked = pick_gpus(machine, settings)
     tp = _forced_tp(model, settings, picked)
     context = _wanted_context(model, settings)
+    draft = draft_model(checkpoint, context)
+    if draft and checkpoint.draft:
+        checkpoint = replace(checkpoint, draft=replace(checkpoint.draft, model=draft))
 
     # A CPU multiplies float32 fastest, and takes 16 bits only when that is the way to reach the context.
     dtypes: list[Dtype] = [settings.dtype] if settings.dtype else ["bfloat16"] if picked else ["float32", "bfloat16"]
@@ -38,6 +42,7 @@ def make_plan(checkpoint: Checkpoint, machine: Machine, settings: Settings) -> P
         dtypes = ["float32"]
     for dtype in dtypes:
         goal = Goal(model, machine, DTYPE_BYTES[dtype], context, settings.cache, settings.max_batch, settings.split)
+        goal = replace(goal, speculates=settings.speculate == "on", draft=draft)
         options = _options(goal, picked, tp, settings.share_gpu)
         layout = next(option for option in options if option.tp == tp) if tp else best_of(options)
         if layout.context == context:

@@ -85,14 +85,34 @@ class Cache:
         """The most tokens that its next piece may have."""
         return min([budget, *(part.room(sequence) for part in self._fleeting)])
 
-    def advance(self, sequence: Sequence, tokens: int) -> dict[int, int]:
+    def reserve(self, sequence: Sequence, guesses: int) -> bool:
+        """Room for guesses after its next token, if there is some to spare. They need one more page at most."""
+        if self._windows and self._windows.room(sequence) <= guesses:
+            return False
+        if sequence.length + guesses > len(sequence.pages) * PAGE_TOKENS:
+            if not self._pool.available:
+                return False
+            sequence.pages.append(self._pool.take())
+        return True
+
+    def advance(self, sequence: Sequence, tokens: int, guesses: int) -> dict[int, int]:
         """Schedule so many more tokens. Gives the pages that its window gained."""
         if self._states:
             self._states.save(sequence)
-        gained = self._windows.extend(sequence, tokens) if self._windows else {}
+        gained = self._windows.extend(sequence, tokens + guesses) if self._windows else {}
         sequence.scheduled += tokens
         self._publish(sequence)
         return gained
+
+    def accept(self, sequence: Sequence, guesses: int) -> None:
+        """So many were right. What the others wrote is overwritten before anything reads it."""
+        for earlier in range(guesses):
+            if self._states:
+                self._states.save(sequence, earlier)
+            sequence.scheduled += 1
+        if self._states and guesses:
+            self._states.adopt(sequence, guesses)
+        self._publish(sequence)
 
     def _publish(self, sequence: Sequence) -> None:
         for index in range(sequence.published_pages, sequence.full_pages):

@@ -1,7 +1,8 @@
 """Continuous batching with chunked prefill, prefix reuse and pre-emption.
 
 `schedule` may run before the previous step's tokens are known. That is safe because ranks run
-steps in order: a page or slot freed now can only be reused by a later step.
+steps in order: a page or slot freed now can only be reused by a later step. Guesses are the
+exception: they follow from the latest token, and the step after them from how many were right.
 """
 
 from collections import deque
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from tplocal.core.messages import LAST_SAMPLED, Choice, Load, Output, Piece, Step, Submit
 from tplocal.core.plan.capacity import Capacity
 from tplocal.core.scheduling.cache import FICKLE_TOKENS, Cache
+from tplocal.core.scheduling.drafting import Drafting
 from tplocal.core.scheduling.pages import PAGE_TOKENS
 from tplocal.core.scheduling.sequence import Sequence
 
@@ -28,13 +30,15 @@ class Scheduled:
 
 class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
+        self._capacity = capacity
         self._chunk_tokens = capacity.chunk_tokens
         self._cache = Cache(capacity)
         self._free_slots = list(reversed(range(capacity.max_batch)))
         self._sequences: dict[int, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
-        self._preemptions = 0
+        self._preemptions = self._drafted = self._accepted = 0
+        self._verifying = False
         self._vacated: set[int] = set()
 
     @property
@@ -42,11 +46,12 @@ class Scheduler:
         return not self._sequences
 
     def load(self) -> Load:
-        return Load(len(self._running), len(self._waiting), *self._cache.usage(), self._preemptions)
+        totals = self._preemptions, self._drafted, self._accepted
+        return Load(len(self._running), len(self._waiting), *self._cache.usage(), *totals)
 
     def add(self, request: Submit) -> None:
         """The prompt and `max_tokens` must fit the context, and so the cache: the oldest always finishes."""
-        self._sequences[request.id] = Sequence(request)
+        self._sequences[request.id] = Sequence(request, Drafting(self._capacity, request))
         self._waiting.append(self._sequences[request.id])
 
     def allow(self, request_id: int, allowed: bytes) -> None:
@@ -61,6 +66,10 @@ class Scheduler:
             self._end(sequence)
 
     def schedule(self) -> Scheduled | None:
+        """None if there is nothing to do, or nothing until the queued step has been recorded."""
+        drafts = self._draft_length()
+        if self._verifying or (drafts and self._running[0].unread):
+            return None
         budget = self._chunk_tokens
         chosen: list[tuple[Piece, Sequence]] = []
         admitted: list[Sequence] = []
@@ -84,7 +93,8 @@ class Scheduler:
                 break
             if chosen and len(chosen[0][0].tokens) == 1 and sequence.length - sequence.scheduled > 1:
                 budget = min(budget, max(1, self._chunk_tokens // _SHARE_BESIDE_DECODING))
-            piece, gained = self._next_piece(sequence, budget)
+            self._verifying = bool(drafts) and self._cache.reserve(sequence, drafts)
+            piece, gained = self._next_piece(sequence, budget, drafts * self._verifying)
             window_pages += [(sequence.slot, *entry) for entry in gained.items()]
             chosen.append((piece, sequence))
             budget -= len(piece.tokens)
@@ -105,17 +115,43 @@ class Scheduler:
         return Scheduled(step, sampling, allowed, scoring, admitted)
 
     def record(self, scheduled: Scheduled, choices: list[Choice]) -> list[Output]:
+        """`choices` has one for each sampled row."""
+        if guesses := scheduled.step.guesses:
+            self._verifying = False
+            return self._append(scheduled.sampling[0], choices, guesses)
+        pairs = zip(scheduled.sampling, choices, strict=True)
+        return [output for sequence, choice in pairs for output in self._append(sequence, [choice], [])]
+
+    def _append(self, sequence: Sequence, choices: list[Choice], guesses: list[int]) -> list[Output]:
+        """A row's token is the one that a plain step would have drawn, if the guesses before it were right."""
+        if sequence.ended:
+            return []
+        sequence.unread -= 1
         outputs = []
-        for sequence, choice in zip(scheduled.sampling, choices, strict=True):
-            if sequence.ended:
-                continue
+        for choice, guess in zip(choices, [*guesses, None], strict=True):
             finish = sequence.append(choice.token)
             first = len(sequence.tokens) == len(sequence.request.prompt) + 1
             scores = sequence.prompt_scores if first else None
             outputs.append(Output(sequence.request.id, choice, finish, sequence.reused_tokens or 0, scores))
-            if finish:
-                self._end(sequence)
+            if finish or choice.token != guess:
+                break
+        if guesses:
+            accepted = len(outputs) - 1
+            self._cache.accept(sequence, accepted)
+            sequence.drafting.source.verified(len(guesses), accepted)
+            self._drafted += len(guesses)
+            self._accepted += accepted
+        if outputs[-1].finish:
+            self._end(sequence)
         return outputs
+
+    def _draft_length(self) -> int:
+        """Only a lone answer drafts: several already share each reading of the weights."""
+        if len(self._running) != 1 or self._waiting:
+            return 0
+        [sequence] = self._running
+        decoding = sequence.length - sequence.scheduled == 1 and sequence.length > len(sequence.request.prompt)
+        return sequence.drafting.length(sequence.tokens) if decoding else 0
 
     def _admit_next(self) -> bool:
         if not self._waiting or not self._free_slots or self._waiting[0].unread or self._waiting[0].awaits_grammar:
@@ -140,16 +176,18 @@ class Scheduler:
                 return False
         return True
 
-    def _next_piece(self, sequence: Sequence, budget: int) -> tuple[Piece, dict[int, int]]:
+    def _next_piece(self, sequence: Sequence, budget: int, drafts: int) -> tuple[Piece, dict[int, int]]:
         """And the pages that its window gained."""
         start = sequence.scheduled
         tokens = sequence.tokens[start : start + self._cache.room(sequence, budget)] or [LAST_SAMPLED]
-        gained = self._cache.advance(sequence, len(tokens))
+        gained = self._cache.advance(sequence, len(tokens), drafts)
         samples = sequence.scheduled == sequence.length
         sequence.unread += samples
         first_new, sequence.announced_pages = sequence.announced_pages, len(sequence.pages)
         scored = max(0, min(len(tokens), sequence.unscored.stop - start)) if sequence.unscored else 0
-        return Piece(sequence.slot, start, tokens, samples, first_new, sequence.pages[first_new:], scored), gained
+        tokens += sequence.drafting.guesses(sequence.tokens, drafts)
+        new_pages = sequence.pages[first_new:]
+        return Piece(sequence.slot, start, tokens, samples, first_new, new_pages, scored, drafts), gained
 
     def _vacate(self, sequence: Sequence) -> None:
         self._cache.vacate(sequence)

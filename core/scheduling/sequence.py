@@ -1,12 +1,14 @@
 """One request, as the scheduler tracks it."""
 
 from tplocal.core.messages import Choice, FinishReason, Submit
+from tplocal.core.scheduling.drafting import Drafting
 from tplocal.core.scheduling.pages import PAGE_TOKENS, page_key
 
 
 class Sequence:
-    def __init__(self, request: Submit) -> None:
+    def __init__(self, request: Submit, drafting: Drafting) -> None:
         self.request = request
+        self.drafting = drafting
         self.tokens = list(request.prompt)
         # Tokens that a queued step will sample and that have not been read back yet.
         self.unread = 0
@@ -20,7 +22,7 @@ class Sequence:
         self.pages: list[int] = []
         self.announced_pages = 0
         self.published_pages = 0
-        self.scheduled = 0  # tokens in the cache once every queued step has run
+        self.scheduled = 0  # tokens in the cache once every queued step has run; guesses do not count
         self.reuse_points: list[int] = []  # in pages: where another prompt is likely to branch off
         self.window_pages: dict[int, int] = {}  # by their place in the sequence, in order
         self.state = 0
@@ -59,7 +61,6 @@ class Sequence:
         return self._page_keys[index]
 
     def append(self, token: int) -> FinishReason | None:
-        self.unread -= 1
         self.tokens.append(token)
         if token in self.request.stop_tokens:
             return "stop"

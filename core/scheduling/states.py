@@ -13,6 +13,7 @@ class States:
 
     def __init__(self, capacity: Capacity) -> None:
         self.pool = PagePool(capacity.states)
+        self._first_guessed = capacity.states
         self._copies: list[tuple[int, int]] = []
 
     def take_copies(self) -> list[tuple[int, int]]:
@@ -38,8 +39,14 @@ class States:
         distances = (point * PAGE_TOKENS - sequence.scheduled for point in sequence.reuse_points)
         return min((distance for distance in distances if distance > 0), default=sequence.length)
 
-    def save(self, sequence: Sequence) -> None:
-        """Before a piece. Nobody knows where an answer will end, so its latest full page is always saved."""
+    def after_guesses(self, sequence: Sequence, guesses: int) -> int:
+        return self._first_guessed + guesses - 1 if guesses else sequence.state
+
+    def adopt(self, sequence: Sequence, guesses: int) -> None:
+        self._copies.append((self.after_guesses(sequence, guesses), sequence.state))
+
+    def save(self, sequence: Sequence, guesses: int = 0) -> None:
+        """Before a token. Nobody knows where an answer will end, so its latest full page is always saved."""
         key = self._key(sequence)
         if key is None or self.pool.find(key):
             return
@@ -50,7 +57,7 @@ class States:
             sequence.latest_saved_state = key
         if self.pool.available:
             copy = self.pool.take()
-            self._copies.append((sequence.state, copy))
+            self._copies.append((self.after_guesses(sequence, guesses), copy))
             self.pool.publish(copy, key)
             self.pool.release([copy])
 

@@ -50,13 +50,18 @@ class Windows:
                 valued = any(place in self._seen_from(point) for point in sequence.reuse_points)
                 self.pool.release([page], evict_first=not valued)
 
+    def _next_place(self, sequence: Sequence) -> int:
+        """Wrong guesses may have left it a page ahead."""
+        place = ceil_div(sequence.scheduled, PAGE_TOKENS)
+        return place + (place in sequence.window_pages)
+
     def room(self, sequence: Sequence) -> int:
         """The most tokens that the next piece may have."""
-        return (ceil_div(sequence.scheduled, PAGE_TOKENS) + self.pool.available) * PAGE_TOKENS - sequence.scheduled
+        return (self._next_place(sequence) + self.pool.available) * PAGE_TOKENS - sequence.scheduled
 
     def extend(self, sequence: Sequence, tokens: int) -> dict[int, int]:
         """Pages for the next piece."""
-        places = range(ceil_div(sequence.scheduled, PAGE_TOKENS), ceil_div(sequence.scheduled + tokens, PAGE_TOKENS))
+        places = range(self._next_place(sequence), ceil_div(sequence.scheduled + tokens, PAGE_TOKENS))
         fresh = {place: self.pool.take() for place in places}
         sequence.window_pages |= fresh
         return fresh

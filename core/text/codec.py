@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.checkpoint.files import read_optional_json, read_text
 from tplocal.core.checkpoint.text_files import MAX_TEMPLATE_BYTES, template_source
-from tplocal.core.errors import InputError
+from tplocal.core.errors import InputError, change
 from tplocal.core.families.description import ModelDescription
 from tplocal.core.paths import expanded, is_file
 from tplocal.core.sampling import model_defaults
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _CHARACTERS_PER_TOKEN = 256
 # Enough of the prompt's end to show an open think tag, even a byte at a time.
 _END_TOKENS = 24
+_SPECIMEN = 'Twelve ranks wait: `x += 1.5e3`\n\t"Größe", 模型, привет.'
 _ANOTHER_TURN = ({"role": "assistant", "content": "Yes."}, {"role": "user", "content": "And?"})
 
 
@@ -49,6 +50,7 @@ class Codec:
         )
         self._vocabulary: Vocabulary | None = None
         self._building = threading.Lock()
+        self.has_tokenizer = self._tokenizer is not None
         self.can_chat = self._template is not None or family == "baichuan"
         self.sampling_defaults = model_defaults(self._generation)
         if self._template:
@@ -62,6 +64,14 @@ class Codec:
         for text in (special.get("eos_token"), *STOPS.get(self.tool_format, ())):
             stops += _ids(self._tokenizer.token_id(text)) if self._tokenizer and text else []
         self.stop_tokens = frozenset(stops)
+
+    def check_draft(self, draft: Checkpoint) -> None:
+        """Another tokenizer would spoil no answer, but every guess."""
+        ours, theirs = self._tokenizer, load_tokenizer(draft.folder, draft.model.family)
+        if ours and theirs and ours.encode(_SPECIMEN, False) != theirs.encode(_SPECIMEN, False):
+            message = f"The draft model {draft.name} has another tokenizer."
+            remedy = "Choose a small model of the same family."
+            raise InputError(message, remedy, code="bad-draft", fix=change(draft="none"))
 
     def _require_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:

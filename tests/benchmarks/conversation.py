@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from support.shapes import SHAPES, write_config
-from tplocal.core.bench import Workload, run_bench
+from tplocal.core.bench.workloads import Workload, run_bench
 from tplocal.core.session import Session
 from tplocal.core.settings import parse_settings
 
@@ -40,7 +40,9 @@ def measure(requests):
 shape, *options = sys.argv[1:]
 with tempfile.TemporaryDirectory() as folder:
     write_config(Path(folder), SHAPES[shape])
-    settings = parse_settings({"model": folder, "gpus": "0"} | dict(pair.split("=") for pair in options))
+    settings = parse_settings(
+        {"model": folder, "gpus": "0", "speculate": "off"} | dict(pair.split("=") for pair in options)
+    )
     session, began = Session(settings, random_weights=True), time.time()
     try:
         session.start()

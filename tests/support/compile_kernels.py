@@ -15,7 +15,8 @@ from triton.runtime.jit import JITFunction
 
 from support.kernel_cases import PIECES, as_fp8, attention_case, delta_case, heads_of, packed_case
 from tplocal.core.kernels import gpu
-from tplocal.core.kernels.interface import Experts, NormWeights, Scoring
+from tplocal.core.kernels.gpu import card
+from tplocal.core.kernels.interface import Draw, Experts, NormWeights, Scoring
 
 shared_bytes = {}
 
@@ -41,6 +42,7 @@ def compile_only(kernel, grid):
 
 triton.runtime.driver.set_active(AbsentCard())
 JITFunction.__getitem__ = compile_only
+card.starts_early = lambda device: int(sys.argv[1]) >= 90
 
 for dtype, head_dim in ((torch.bfloat16, 128), (torch.float16, 256), (torch.bfloat16, 512)):
     qkv, batch, cache, rope, norms = attention_case(8, 2, head_dim, dtype, "cpu")
@@ -48,7 +50,12 @@ for dtype, head_dim in ((torch.bfloat16, 128), (torch.float16, 256), (torch.bflo
     gpu.rotate_and_store(heads_of(qkv, cache), batch, cache, rope, norms)
     gpu.attend(qkv[:, :8], batch, cache, Scoring(1.0, **{"slopes" if head_dim == 256 else "sinks": torch.ones(8)}))
 gpu.delta_net(*delta_case(2, 6, 128, 128, torch.bfloat16, "cpu", PIECES))
+gpu.delta_net(*delta_case(2, 6, 128, 128, torch.bfloat16, "cpu", [(70, 3)]))
+qkv, batch, cache, _, _ = attention_case(8, 1, 128, torch.bfloat16, "cpu", [(70, 8)])
+gpu.attend(qkv[:, :8], batch, cache, Scoring(1.0))
 x = torch.zeros(1, 4096, dtype=torch.bfloat16)
+gpu.draw(x.repeat(1, 4), torch.zeros(1, len(Draw._fields)), x)
+gpu.gated_linear(x, x.repeat(16, 1), None, "silu")
 gpu.add_norm(x, x, NormWeights(x[0], 1e-6, x[0]))
 gpu.activate(x, "silu", True)
 experts = Experts(x.new_empty(8, 256, 4096), x.new_empty(8, 4096, 128), "silu")

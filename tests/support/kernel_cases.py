@@ -64,6 +64,7 @@ def heads_of(qkv, cache, step=1):
 
 
 def _batch(spans, device):
+    """A lone span is a token and guesses after it."""
     torch.manual_seed(0)
     context = max(start + length for start, length in spans)
     page_counts = [(start + length - 1) // PAGE_TOKENS + 1 for start, length in spans]
@@ -72,7 +73,10 @@ def _batch(spans, device):
         Piece(slot, start, [0] * length, True, 0, [free.pop() for _ in range(page_counts[slot])])
         for slot, (start, length) in enumerate(spans)
     ]
-    capacity = Capacity(context=context, pages=sum(page_counts) + 1, max_batch=len(spans), chunk_tokens=context)
+    pieces[0].drafts = spans[0][1] - 1 if len(spans) == 1 else 0
+    capacity = Capacity(
+        context=context, pages=sum(page_counts) + 1, max_batch=len(spans), chunk_tokens=context, states=len(spans) + 1
+    )
     builder = BatchBuilder(capacity, Uploader(torch.device(device), pinned_memory=False))
     builder.update_tables(Step(pieces, slot_states=[(slot, len(spans) - slot) for slot in range(len(spans))]))
     return builder.batch(pieces, builder.columns(pieces)), capacity
@@ -84,7 +88,7 @@ def delta_case(key_heads, heads, key_dim, value_dim, dtype, device, spans):
     channels, rows = 2 * key_heads * key_dim + heads * value_dim, len(batch.tokens)
     qkvz = torch.randn(rows, channels + heads * value_dim)
     qkvz[:, key_heads * key_dim : 2 * key_heads * key_dim] += 4
-    states = torch.randn(len(spans) + 1, heads * key_dim * value_dim + 4 * channels).to(device)
+    states = torch.randn(len(spans) + 1 + batch.drafts, heads * key_dim * value_dim + 4 * channels).to(device)
     matrices, recent = states.tensor_split([-4 * channels], dim=1)
     state = RecurrentState(matrices.unflatten(1, (heads, key_dim, -1)), recent.unflatten(1, (4, -1)))
     for piece, index in zip(batch.pieces, batch.piece_states, strict=True):

@@ -111,7 +111,7 @@ class ThreadedModel:
         logits = self.run(scheduled.step)
         rows = [] if logits is None else logits.float().log_softmax(1).cpu()
         outputs = self.scheduler.record(scheduled, [Choice(int(row.argmax())) for row in rows])
-        for output, row in zip(outputs, rows, strict=True):
+        for output, row in zip(outputs, rows, strict=not scheduled.step.guesses):
             answer = self._answers[output.id]
             answer.tokens.append(output.choice.token)
             answer.logprobs.append(row.tolist())

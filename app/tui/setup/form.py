@@ -33,6 +33,8 @@ _FIELDS = {
     "cache": _Field("Cache", "auto", "Tokens of memory for all conversations together."),
     "quantize": _Field("Quantise", "no", "Shrinks a 16-bit model as it loads. int4 costs more quality.", _CODES),
     "kv_cache": _Field("KV cache", "as dtype", "fp8 doubles the context that fits, for a little quality.", _FP8),
+    "speculate": _Field("Speculate", "on", "Checks several guessed tokens at once: same text, sooner.", {"off": "off"}),
+    "draft": _Field("Draft", "none", "A small model of the same family, to make better guesses."),
     "split": _Field("Split", "auto", "Each card's share, such as 2,1,1. Auto follows their speed."),
     "max_batch": _Field("Batch", "32", "The most requests that are answered at once."),
     "host": _Field("API host", "127.0.0.1", "Any address but this machine's loopback needs a key."),

@@ -58,10 +58,11 @@ class PlanPanel(VerticalScroll):
     @work(exclusive=True, group="plan")
     async def _plan(self, machine: Machine, settings: Settings, entry: Entry | None) -> None:
         try:
-            if self._checkpoint is None or self._checkpoint.name != settings.model:
-                self._show(plain(f"Looking for {settings.model}", "dim"), [])
+            names = [name for name in (settings.model, settings.used_draft) if name]
+            if self._checkpoint is None or [each.name for each in self._checkpoint.with_draft] != names:
+                self._show(plain(f"Looking for {' and '.join(names)}", "dim"), [])
                 await asyncio.sleep(_LOOKUP_SECONDS)
-                self._checkpoint = await in_background(partial(resolve, settings.model))
+                self._checkpoint = await in_background(partial(resolve, settings.model, settings.used_draft))
             else:
                 await asyncio.sleep(_TYPING_SECONDS)
             self._show(*await in_background(partial(_planned, self._checkpoint, machine, settings)))

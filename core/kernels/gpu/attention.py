@@ -12,12 +12,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tplocal.core.kernels.gpu.card import multiprocessors
+from tplocal.core.kernels.gpu.card import await_inputs, launch_options, multiprocessors
 from tplocal.core.kernels.gpu.decoding import FP8_LIFT, fp8_unlifted
 from tplocal.core.kernels.interface import Batch, KvCache, Scoring
 from tplocal.core.scheduling.pages import PAGE_TOKENS
 
 _MAX_SPLITS = 32
+# The most numbers in a tile of decoding queries, which registers and shared memory must hold.
+_QUERY_TILE = 8192
 _NO_WINDOW = 2**30
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -88,7 +90,7 @@ def _attend_range(
     return total, peak, mass
 
 
-@triton.jit(do_not_specialize=["window", "splits"])
+@triton.jit(do_not_specialize=["window", "splits", "together"])
 def _attend_split(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -109,30 +111,34 @@ def _attend_split(
     window: int,
     scale: float,
     splits: int,
+    together: int,
     HEAD_DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    """The query heads that share a KV head form the rows of one tile, so the cache is read once."""
-    row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    """A tile has the query heads that share a KV head, for `together` rows of a sequence, so the cache is read once."""
+    await_inputs(EARLY)
+    row, kv_head, split = tl.program_id(0) * together, tl.program_id(1), tl.program_id(2)
     members, dims = tl.arange(0, GROUP_BLOCK), tl.arange(0, DIM_BLOCK)[None, :]
-    heads = kv_head * group + members
-    inside = (members < group)[:, None] & (dims < HEAD_DIM)
-    tile = tl.load(queries + row * query_stride + heads[:, None] * head_stride + dims, inside, 0.0)
+    used = members < group * together
+    later, heads = tl.minimum(members // group, together - 1), kv_head * group + members % group
+    inside = used[:, None] & (dims < HEAD_DIM)
+    tile = tl.load(queries + ((row + later) * query_stride + heads * head_stride)[:, None] + dims, inside, 0.0)
 
     position = tl.load(positions + row)
     oldest = tl.maximum(position + 1 - window, 0)
-    length = tl.cdiv(tl.cdiv(position + 1 - oldest, splits), KEY_BLOCK) * KEY_BLOCK
+    length = tl.cdiv(tl.cdiv(position + together - oldest, splits), KEY_BLOCK) * KEY_BLOCK
     start = oldest + split * length
     total, peak, mass = _attend_range(
         tile,
-        position + tl.zeros_like(members),
-        kv_head * group + tl.minimum(members, group - 1),
+        position + later,
+        heads,
         slopes,
         start,
-        tl.minimum(start + length, position + 1),
+        tl.minimum(start + length, position + together),
         keys,
         values,
         key_exponents,
@@ -146,10 +152,10 @@ def _attend_split(
         KEY_BLOCK,
         PAGE,
     )
-    partials = (row * tl.num_programs(1) * group + heads) * splits + split
+    partials = ((row + later) * tl.num_programs(1) * group + heads) * splits + split
     tl.store(totals + partials[:, None] * HEAD_DIM + dims, total, inside)
-    tl.store(statistics + partials * 2, peak, members < group)
-    tl.store(statistics + partials * 2 + 1, mass, members < group)
+    tl.store(statistics + partials * 2, peak, used)
+    tl.store(statistics + partials * 2 + 1, mass, used)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -162,7 +168,9 @@ def _merge_splits(
     HEAD_DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     SPLIT_BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_inputs(EARLY)
     head = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)  # counted across rows
     used, dims = tl.arange(0, SPLIT_BLOCK) < splits, tl.arange(0, DIM_BLOCK)
     partials = head * splits + tl.arange(0, SPLIT_BLOCK)
@@ -263,16 +271,21 @@ def attend(queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring) -> T
     )
 
     if rows := batch.single_rows:
-        splits = min(_MAX_SPLITS, triton.cdiv(2 * multiprocessors(queries.device), rows * kv_heads))
+        together = rows if batch.drafts and triton.next_power_of_2(rows * group) * dim_block <= _QUERY_TILE else 1
+        splits = min(_MAX_SPLITS, triton.cdiv(2 * multiprocessors(queries.device), rows // together * kv_heads))
         totals = queries.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
         statistics = queries.new_empty((rows, heads, splits, 2), dtype=torch.float32)
-        group_block = max(16, triton.next_power_of_2(group))
-        _attend_split[(rows, kv_heads, splits)](
-            *(queries, cache.keys, cache.values, totals, statistics, *shared, splits),
+        group_block = max(16, triton.next_power_of_2(together * group))
+        _attend_split[(rows // together, kv_heads, splits)](
+            *(queries, cache.keys, cache.values, totals, statistics, *shared, splits, together),
             *(head_dim, dim_block, group_block, key_block, PAGE_TOKENS),
             num_stages=max(1, 3 - fewer_stages),
+            **launch_options(queries.device),
         )
-        _merge_splits[(heads, rows)](totals, statistics, out, scoring.sinks, splits, head_dim, dim_block, _MAX_SPLITS)
+        _merge_splits[(heads, rows)](
+            *(totals, statistics, out, scoring.sinks, splits, head_dim, dim_block, _MAX_SPLITS),
+            **launch_options(queries.device),
+        )
 
     if batch.longest_chunk:
         query_block = key_block if fewer_stages > 1 else 2 * key_block

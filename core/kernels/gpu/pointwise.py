@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tplocal.core.families.description import SWIGLU_LIMIT, SWIGLU_SLOPE, Activation
+from tplocal.core.kernels.gpu.card import await_inputs, launch_options
 from tplocal.core.kernels.interface import NormWeights
 
 _ACTIVATION_BLOCK = 1024
@@ -22,12 +23,14 @@ def _add_norm(
     eps: float,
     offset: float,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < width
     offsets = tl.program_id(0) * width + columns
-    stored = tl.load(residual + offsets, inside, 0.0)
     scales = tl.load(scale + columns, inside, 0.0).to(tl.float32) + offset
+    await_inputs(EARLY)
+    stored = tl.load(residual + offsets, inside, 0.0)
     if update is not None:
         stored = (stored.to(tl.float32) + tl.load(update + offsets, inside, 0.0).to(tl.float32)).to(stored.dtype)
         tl.store(residual + offsets, stored, inside)
@@ -45,7 +48,9 @@ def add_norm(residual: Tensor, update: Tensor | None, norm: NormWeights) -> Tens
     block = triton.next_power_of_2(width)
     warps = min(16, max(1, block // 256))
     _add_norm[(out.numel() // width,)](
-        residual, update, norm.scale, norm.bias, out, width, norm.eps, float(norm.offset), block, num_warps=warps
+        *(residual, update, norm.scale, norm.bias, out, width, norm.eps, float(norm.offset), block),
+        num_warps=warps,
+        **launch_options(out.device),
     )
     return out
 
@@ -74,8 +79,15 @@ def gated_by(gates: tl.tensor, values: tl.tensor, ACTIVATION: tl.constexpr) -> t
 
 @triton.jit
 def _activate(
-    x: tl.tensor, out: tl.tensor, width: int, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor,
+    out: tl.tensor,
+    width: int,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_inputs(EARLY)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
@@ -91,5 +103,7 @@ def _activate(
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     rows, width = x.shape[0], x.shape[1] // (2 if gated else 1)
     out = x.new_empty(rows, width)
-    _activate[(rows, triton.cdiv(width, _ACTIVATION_BLOCK))](x, out, width, activation, gated, _ACTIVATION_BLOCK)
+    _activate[(rows, triton.cdiv(width, _ACTIVATION_BLOCK))](
+        x, out, width, activation, gated, _ACTIVATION_BLOCK, **launch_options(x.device)
+    )
     return out

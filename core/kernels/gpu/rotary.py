@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tplocal.core.kernels.gpu.card import await_inputs, launch_options
 from tplocal.core.kernels.gpu.decoding import FP8_LIFT
 from tplocal.core.kernels.interface import Batch, HeadNorms, Heads, KvCache
 from tplocal.core.scheduling.pages import PAGE_TOKENS
@@ -48,11 +49,13 @@ def _rotate_and_store(
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """One program takes one head of one token: a query head, a key head or a value head.
 
     Column i below HALF turns together with column i + HALF. Columns from 2 * HALF on do not turn.
     """
+    await_inputs(EARLY)
     row, head = tl.program_id(0), tl.program_id(1)
     columns = tl.arange(0, BLOCK)
     inside, turns, low = columns < HEAD_DIM, columns < 2 * HALF, columns < HALF
@@ -105,4 +108,5 @@ def rotate_and_store(heads: Heads, batch: Batch, cache: KvCache, rope: Tensor | 
         *((norms.queries.eps, float(norms.queries.offset), norms.values) if norms else (0.0, 0.0, False)),
         *(head_dim, 0 if rope is None else rope.shape[1] // 2, triton.next_power_of_2(head_dim), PAGE_TOKENS),
         num_warps=1,
+        **launch_options(queries.device),
     )

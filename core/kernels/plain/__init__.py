@@ -2,14 +2,24 @@
 
 from tplocal.core.kernels.plain.attention import attend, rotate_and_store
 from tplocal.core.kernels.plain.delta_net import delta_net
+from tplocal.core.kernels.plain.draw import draw
 from tplocal.core.kernels.plain.pointwise import activate, add_norm
-from tplocal.core.kernels.plain.products import linear, mix_experts, mix_packed_experts, packed_linear, route
+from tplocal.core.kernels.plain.products import (
+    gated_linear,
+    linear,
+    mix_experts,
+    mix_packed_experts,
+    packed_linear,
+    route,
+)
 
 __all__ = [
     "activate",
     "add_norm",
     "attend",
     "delta_net",
+    "draw",
+    "gated_linear",
     "linear",
     "mix_experts",
     "mix_packed_experts",

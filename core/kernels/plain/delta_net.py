@@ -17,8 +17,12 @@ def delta_net(qkvz: Tensor, gates: Tensor, batch: Batch, state: RecurrentState, 
         if not piece.start:
             matrices.zero_()
             recent.zero_()
-        for start in range(0, len(piece.tokens), _BLOCK_TOKENS):
-            rows = slice(row, row + min(_BLOCK_TOKENS, len(piece.tokens) - start))
+        block = 1 if piece.drafts else _BLOCK_TOKENS
+        for start in range(0, len(piece.tokens), block):
+            if piece.drafts and start:
+                guessed = batch.first_guessed_state + start - 1
+                matrices, recent = state.matrices[guessed].copy_(matrices), state.recent[guessed].copy_(recent)
+            rows = slice(row, row + min(block, len(piece.tokens) - start))
             qkv, z = qkvz[rows].float().tensor_split([len(weights.convolution)], dim=1)
             mixed = _convolve(qkv, recent, piece.start + start, weights.convolution)
             read = _recur(mixed, gates[rows].float(), matrices, weights)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tplocal.core.families.description import Activation
 from tplocal.core.kernels.codes import decode_rows
 from tplocal.core.kernels.interface import Experts, PackedExperts, PackedMatrix
 from tplocal.core.kernels.plain.pointwise import activate
@@ -14,6 +15,10 @@ from tplocal.core.plan.capacity import DECODED_WEIGHTS
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(x, weight, bias)
+
+
+def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+    return activate(linear(x, weight, bias), activation, gated=True)
 
 
 def packed_linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None) -> Tensor:

@@ -57,4 +57,4 @@ def launch(model: str | os.PathLike[str], **options: Any) -> Model:
 def plan(model: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     """What `launch` would do, as `tplocal plan --json` prints it."""
     settings = parse_settings({"model": os.fspath(model), **options})
-    return make_plan(resolve(settings.model), discover(), settings).as_json()
+    return make_plan(resolve(settings.model, settings.used_draft), discover(), settings).as_json()

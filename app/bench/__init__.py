@@ -1,0 +1,1 @@
+"""`tplocal bench`: the launch that it measures, and its report."""

@@ -1,0 +1,127 @@
+"""Time a launched model where the launcher receives its tokens."""
+
+import random
+import statistics
+import time
+from dataclasses import dataclass, replace
+
+from tplocal.core.dispatch import Dispatcher
+from tplocal.core.errors import InputError
+from tplocal.core.families.description import Mixture, ModelDescription
+from tplocal.core.families.shard import Shard
+from tplocal.core.generation import Generation
+from tplocal.core.messages import Measure
+from tplocal.core.plan.cache import cache_sizes
+from tplocal.core.plan.plan import Plan
+from tplocal.core.plan.speed import read_bytes
+from tplocal.core.settings import DTYPE_BYTES
+
+_POLL_SECONDS = 0.0005
+_prompts = random.Random(0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    prompt_tokens: int
+    output_tokens: int
+    runs: int
+    streams: int = 1
+    guesses: int | None = 0  # blind ones in every step; None speculates as a real request does
+    temperature: float = 0.7
+    top_p: float = 0.9
+
+    def prompt(self, plan: Plan) -> list[int]:
+        """A new one each time, so that none is found in the cache."""
+        return _prompts.choices(range(plan.checkpoint.model.vocabulary), k=self.prompt_tokens)
+
+    @property
+    def options(self) -> dict[str, object]:
+        filters = {"temperature": self.temperature, "top_p": self.top_p, "top_k": 0, "min_p": 0}
+        return filters | {"repetition_penalty": 1, "max_tokens": self.output_tokens, "ignore_eos": True}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """Medians over the runs. The products are None where torch has none to compare with."""
+
+    tokens_per_second: float  # of each stream
+    first_token_seconds: float
+    read_bytes_per_second: list[float]  # by rank
+    bytes_per_token: list[int]  # by rank: weights and one stream's cache
+    roof_tokens_per_second: float
+    share_of_roof: float
+    step_product_seconds: float | None
+    prompt_product_seconds: float | None
+
+
+def further_workloads(usual: Workload) -> list[Workload]:
+    return [
+        replace(usual, prompt_tokens=16_384),
+        replace(usual, streams=32),
+        replace(usual, prompt_tokens=2048, output_tokens=2),
+        replace(usual, guesses=4),
+        replace(usual, guesses=None),
+    ]
+
+
+def benchmarkable(plan: Plan, workload: Workload) -> ModelDescription:
+    capacity, needed = plan.layout.capacity, workload.prompt_tokens + workload.output_tokens
+    if not isinstance(model := plan.checkpoint.model, ModelDescription):
+        raise InputError("Only the native families can be benchmarked, and transformers would run this model.")
+    if needed > capacity.context:
+        message = f"The benchmark needs a context of {needed:,} tokens and has {capacity.context:,}."
+        raise InputError(message, "Lower --prompt-tokens or --output-tokens.")
+    if workload.streams > capacity.max_batch or workload.streams * needed > capacity.cache_tokens:
+        message = f"The batch or the cache has no room for {workload.streams} streams."
+        raise InputError(message, "Lower --streams, or raise --max-batch and --cache.")
+    if workload.guesses != 0 and not capacity.draft_lengths:
+        raise InputError("Speculation is off.")
+    return model
+
+
+def run_bench(requests: Dispatcher, workload: Workload) -> Result:
+    plan = requests.plan
+    model = benchmarkable(plan, workload)
+    _run(requests, replace(workload, prompt_tokens=min(128, workload.prompt_tokens), output_tokens=8))
+    speeds, waits = zip(*(_run(requests, workload) for _ in range(workload.runs)), strict=True)
+
+    rates = requests.measure(Measure())
+    sizes = [_bytes_per_token(model, shard, DTYPE_BYTES[plan.dtype], workload) for shard in plan.layout.shards]
+    roof = min(rate / size for rate, size in zip(rates, sizes, strict=True))
+    dense = not model.quantisation and not any(isinstance(layer.channel_mixer, Mixture) for layer in model.layers)
+    one_step = dense and workload.prompt_tokens <= plan.layout.capacity.chunk_tokens
+    return Result(
+        tokens_per_second=statistics.median(speeds),
+        first_token_seconds=statistics.median(waits),
+        read_bytes_per_second=rates,
+        bytes_per_token=sizes,
+        roof_tokens_per_second=roof,
+        share_of_roof=statistics.median(speeds) / roof,
+        step_product_seconds=max(requests.measure(Measure(workload.streams, workload.streams))) if dense else None,
+        prompt_product_seconds=max(requests.measure(Measure(workload.prompt_tokens, 1))) if one_step else None,
+    )
+
+
+def start(requests: Dispatcher, workload: Workload) -> Generation:
+    prompt = workload.prompt(requests.plan)
+    return requests.submit(prompt, workload.options, continues=True, fixed_drafts=workload.guesses)
+
+
+def _run(requests: Dispatcher, workload: Workload) -> tuple[float, float]:
+    """A stream's rate while all of them decode, and the first one's wait for its first token."""
+    first, *others = [start(requests, workload) for _ in range(workload.streams)]
+    while others and not others[-1].tokens and requests.open_requests == workload.streams:
+        time.sleep(_POLL_SECONDS)
+    early_tokens, early_seconds = len(first.tokens), first.seconds
+    for each in (first, *others):
+        each.wait()
+    rate = first.tokens_per_second or 0
+    if others and early_tokens < len(first.tokens):
+        rate = (len(first.tokens) - early_tokens) / (first.seconds - early_seconds)
+    return rate, first.first_token_seconds or 0
+
+
+def _bytes_per_token(model: ModelDescription, shard: Shard, dtype_bytes: int, workload: Workload) -> int:
+    cache, history = cache_sizes(model, shard, dtype_bytes), workload.prompt_tokens + workload.output_tokens // 2
+    recalled = history * cache.token + min(history, model.window) * cache.window_token + cache.state
+    return sum(read_bytes(model, shard, dtype_bytes)) + recalled

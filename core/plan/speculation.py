@@ -1,0 +1,62 @@
+"""How many guesses a step may verify, what that is predicted to cost, and which draft models will do."""
+
+from msgspec.structs import replace
+
+from tplocal.core.checkpoint.checkpoint import Checkpoint
+from tplocal.core.errors import InputError, change
+from tplocal.core.families.description import Mixture, ModelDescription
+from tplocal.core.families.registry import Model
+from tplocal.core.plan.capacity import Capacity
+
+_LENGTHS = (2, 4, 7)
+# Each guess of a recurrent model takes a whole state.
+_RECURRENT_LENGTHS = (2, 4)
+# Releases of one family pad the same tokenizer to different sizes.
+_MOST_PADDING = 1024
+# In plain steps: what a step with guesses costs to begin with, and what each guess adds.
+_DENSE, _PACKED, _ON_CPU, _PACKED_ON_CPU = (1.15, 0.015), (1.8, 0.01), (1.6, 0.1), (1.05, 0.02)
+# A further token brings experts of its own.
+_EXPERTS_PER_GUESS = 0.25
+_GOOD_CHANCE, _GOOD_GAIN = 0.8, 1.4
+
+
+def draft_lengths(model: Model, draft: ModelDescription | None) -> tuple[int, ...]:
+    if not isinstance(model, ModelDescription):
+        return ()
+    recurrent = model.recurrent or (draft is not None and draft.recurrent)
+    return _RECURRENT_LENGTHS if recurrent else _LENGTHS
+
+
+def draft_costs(
+    model: ModelDescription, lengths: tuple[int, ...], on_gpu: bool, draft_share: float
+) -> tuple[float, ...]:
+    """`draft_share` is a draft model's step over the large one's. It reads every token, in a plain step too."""
+    dense, packed = (_DENSE, _PACKED) if on_gpu else (_ON_CPU, _PACKED_ON_CPU)
+    base, each = packed if model.quantisation else dense
+    each += _EXPERTS_PER_GUESS * any(isinstance(layer.channel_mixer, Mixture) for layer in model.layers)
+    return tuple((base + each * length + draft_share * (1 + length)) / (1 + draft_share) for length in lengths)
+
+
+def pays_when_mostly_right(capacity: Capacity) -> bool:
+    """A draft model slows the plain step too, which the costs leave out, so it must gain well."""
+    pairs = zip(capacity.draft_lengths, capacity.draft_costs, strict=True)
+    return any(sum(_GOOD_CHANCE**place for place in range(1 + length)) > _GOOD_GAIN * cost for length, cost in pairs)
+
+
+def draft_model(checkpoint: Checkpoint, context: int) -> ModelDescription | None:
+    if not checkpoint.draft:
+        return None
+    model, draft, name = checkpoint.model, checkpoint.draft.model, checkpoint.draft.name
+    remedy = "Choose a small model of the same family, or leave --draft out."
+    if not isinstance(model, ModelDescription):
+        message, remedy = f"tplocal has no native code for {model.reason}, which --draft needs.", "Leave it out."
+    elif not isinstance(draft, ModelDescription):
+        message = f"tplocal has no native code for {draft.reason}, so {name} cannot be a draft model."
+    elif abs(draft.vocabulary - model.vocabulary) > _MOST_PADDING:
+        message = f"The draft model {name} has a vocabulary of {draft.vocabulary:,}, not {model.vocabulary:,}."
+    elif draft.positions and context > draft.max_context:  # rotary positions go on, and only guess worse
+        message = f"The draft model {name} ends at {draft.max_context:,} tokens."
+        remedy = f"Use --context {draft.max_context}, or leave --draft out."
+    else:
+        return replace(draft, fp8_cache=model.fp8_cache)
+    raise InputError(message, remedy, code="bad-draft", fix=change(draft="none"))
