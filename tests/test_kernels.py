@@ -46,13 +46,16 @@ def normal(dtype, *shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("outputs", "inputs", "biased"), [(38, 72, True), (6, 4100, False)])
-def test_product_of_one_row(dtype, outputs, inputs, biased):
-    x, weight, bias = normal(dtype, 1, inputs), normal(dtype, outputs, inputs) / inputs**0.5, normal(dtype, outputs)
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float16])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "biased"),
+    [(1, 38, 72, True), (1, 6, 4100, False), (5, 70, 1040, True), (16, 7010 if DEVICE == "cuda" else 390, 400, True)],
+)
+def test_products_of_a_few_rows(dtype, rows, outputs, inputs, biased):
+    x, weight, bias = normal(dtype, rows, inputs), normal(dtype, outputs, inputs) / inputs**0.5, normal(dtype, outputs)
     expected = plain.linear(x.float(), weight.float(), bias.float() if biased else None)
     assert_close(gpu.linear(x, weight, bias if biased else None), expected)
-    assert_close(gpu.linear(x, weight[:-1], bias if biased else None), expected[:, :-1])
+    assert_close(gpu.linear(x, weight[:-1], bias[:-1] if biased else None), expected[:, :-1])
     assert_close(gpu.gated_linear(x, weight, bias if biased else None, "silu"), plain.activate(expected, "silu", True))
 
 

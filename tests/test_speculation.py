@@ -8,7 +8,7 @@ import torch
 
 import tplocal
 from support.checkpoints import save_tiny
-from support.machines import machine
+from support.machines import card, machine
 from support.reference import FLOAT32_TOLERANCE, load_reference, logprobs_of, random_prompt, reference_logprobs, start
 from support.shapes import SHAPES, write_config
 from support.shards import ThreadedModel, cpu_plan
@@ -152,10 +152,10 @@ def test_sampling_keeps_its_distribution(drafted):
 
 @pytest.fixture
 def plan(tmp_path):
-    def planned(name, draft=None, **options):
+    def planned(name, draft=None, cards=("A100", "A100"), **options):
         large, small = (each and str(write_config(tmp_path / each, SHAPES[each])) for each in (name, draft))
         settings = parse_settings({"context": 2048, "cache": 8192, "draft": small, **options})
-        return make_plan(resolve(large, settings.used_draft), machine("A100", "A100"), settings)
+        return make_plan(resolve(large, settings.used_draft), machine(*cards), settings)
 
     return planned
 
@@ -175,6 +175,12 @@ def test_a_draft_model_is_planned_on_the_first_rank(plan):
 def test_a_draft_model_that_will_not_help_is_pointed_out(plan, draft, speculate, codes):
     problems = plan("Llama-3.1-8B", draft, speculate=speculate, tp=1).problems
     assert [problem.code for problem in problems if "draft" in problem.code] == codes
+
+
+@pytest.mark.parametrize(("used_mib", "code"), [(2000, "context-reduced"), (6000, "does-not-fit")])
+def test_when_memory_is_short_speculation_is_the_first_thing_to_give_up(plan, used_mib, code):
+    short = plan("Llama-3.1-8B", "Llama-3.2-1B", [card(0, "3090", used_mib=used_mib)], context=32_768, cache=32_768)
+    assert [dict(problem.fix) for problem in short.problems if problem.code == code] == [{"speculate": "off"}]
 
 
 def test_a_draft_model_with_other_tokens_or_none_at_all_is_refused(plan, tiny, tmp_path):

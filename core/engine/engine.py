@@ -91,6 +91,7 @@ class Engine:
             (self.runner.padding_step(capacity.chunk_tokens, capacity.max_batch), every_feature),
             (self.runner.padding_step(capacity.chunk_tokens, 1), Sampling(temperature=0)),
             *((self.runner.padding_step(min(size, capacity.chunk_tokens), 1), Sampling()) for size in (48, 24, 2, 1)),
+            (self.runner.padding_step(min(2, capacity.max_batch), min(2, capacity.max_batch)), Sampling()),
             *((self.runner.guessing_step(drafts), every_feature) for drafts in capacity.draft_lengths),
         ]
         captures = len(capacity.graph_batches) * (1 + bool(self.drafter)) + len(capacity.draft_lengths)

@@ -101,12 +101,21 @@ def _memory_problems(plan: Plan, settings: Settings, goal: Goal) -> Iterator[Pro
         fix = ()
         if longer.context > layout.context:
             remedy, fix = f"--tp {longer.tp} reaches {longer.context:,}.", change(tp=longer.tp)
+        elif (plain := _without_speculation(goal, layout)).context > layout.context:
+            remedy, fix = f"--speculate off reaches {plain.context:,}. {remedy}", change(speculate="off")
         elif offer := lossy.way_to_longer_context(goal, layout):
             remedy, fix = f"{offer[0]} {remedy}", offer[1]
         yield Problem("context-reduced", "warning" if settings.context else "info", message, remedy, fix)
     elif settings.cache and layout.capacity.cache_tokens < settings.cache:
         message = f"There is memory for a cache of {layout.capacity.cache_tokens:,} tokens, not {settings.cache:,}."
         yield Problem("cache-reduced", "warning", message)
+
+
+def _without_speculation(goal: Goal, layout: Layout) -> Layout:
+    """Only a draft model and a recurrent model's spare states take memory that is worth a remedy."""
+    if not (goal.speculates and (goal.draft or layout.capacity.states)):
+        return layout
+    return fit(replace(goal, speculates=False, draft=None), [rank.gpu for rank in layout.ranks])
 
 
 def _setting_that_fits(plan: Plan, goal: Goal) -> Fix:
@@ -118,6 +127,8 @@ def _setting_that_fits(plan: Plan, goal: Goal) -> Fix:
         return change(dtype="bfloat16")
     if fitting := next((option for option in plan.options if option.fits), None):
         return change(tp=fitting.tp)
+    if _without_speculation(goal, layout).fits:
+        return change(speculate="off")
     if layout.gpus:
         cards = [gpu for gpu in plan.machine.gpus if can_run(plan.machine, gpu)]
         if len(cards) > len(plan.options):

@@ -12,12 +12,12 @@ import tplocal
 
 MODEL, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASSAGE = (
-    "The lighthouse keeper rose before dawn and climbed the ninety steps to the lamp. He wiped the salt from the glass, "
-    "trimmed the wick and wrote the weather in his book. On Tuesday a boat brought flour, oil and letters from the "
-    "mainland. The keeper read each letter twice, then put it in a tin box under his bed. In winter the storms kept the "
-    "boat away for weeks, and he lived on dried fish and tea. He said that he was never lonely, because the sea had "
-    "something new to say every hour. When the light was made automatic, he moved to a cottage in the village, where "
-    "he still rose before dawn and looked out of the window to see that the lamp was burning."
+    "The lighthouse keeper rose before dawn and climbed the ninety steps to the lamp. He wiped the salt from the "
+    "glass, trimmed the wick and wrote the weather in his book. On Tuesday a boat brought flour, oil and letters "
+    "from the mainland. The keeper read each letter twice, then put it in a tin box under his bed. In winter the "
+    "storms kept the boat away for weeks, and he lived on dried fish and tea. He said that he was never lonely, "
+    "because the sea had something new to say every hour. When the light was made automatic, he moved to a cottage "
+    "in the village, where he still rose before dawn and looked out of the window to see that the lamp was burning."
 )
 TASKS = {
     "Edit": f'Repeat this passage exactly, but change "Tuesday" to "Friday" and "tea" to "coffee".\n\n{PASSAGE}',

@@ -39,7 +39,7 @@ def write(folder, config):
 def cold(folder):
     print("With an empty kernel cache:", flush=True)
     with tempfile.TemporaryDirectory() as empty:
-        command = [*TPLOCAL, "bench", folder, "--runs", "1", "--output-tokens", "8"]
+        command = [*TPLOCAL, "bench", folder, "--runs", "1", "--output-tokens", "8", "--cache", "32k"]
         subprocess.run(command, env=os.environ | {"TRITON_CACHE_DIR": empty}, check=True)
 
 
@@ -60,11 +60,11 @@ def terminal(folder):
     print(f"In the terminal app: {statistics.median(rates):.1f} tok/s, of {rates}", flush=True)
 
 
-def safetensors(folder):
+def load_file(folder):
     subprocess.run([sys.executable, "-c", LOAD_FILE, folder / "model.safetensors"], check=True)
 
 
-PARTS = {"cold": cold, "all": everything, "terminal": terminal, "safetensors": safetensors}
+PARTS = {"cold": cold, "all": everything, "terminal": terminal, "safetensors": load_file}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -55,7 +55,8 @@ qkv, batch, cache, _, _ = attention_case(8, 1, 128, torch.bfloat16, "cpu", [(70,
 gpu.attend(qkv[:, :8], batch, cache, Scoring(1.0))
 x = torch.zeros(1, 4096, dtype=torch.bfloat16)
 gpu.draw(x.repeat(1, 4), torch.zeros(1, len(Draw._fields)), x)
-gpu.gated_linear(x, x.repeat(16, 1), None, "silu")
+for rows, outputs in ((1, 32), (5, 32), (5, 512)):
+    gpu.gated_linear(x.repeat(rows, 1), x.repeat(outputs, 1), None, "silu")
 gpu.add_norm(x, x, NormWeights(x[0], 1e-6, x[0]))
 gpu.activate(x, "silu", True)
 experts = Experts(x.new_empty(8, 256, 4096), x.new_empty(8, 4096, 128), "silu")

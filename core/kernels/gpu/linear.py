@@ -1,4 +1,4 @@
-"""Matrix products. One row is bound by memory, not arithmetic, and a plain streaming sum beats cuBLAS."""
+"""Matrix products. A few rows are bound by memory, not arithmetic, and kernels that only stream beat cuBLAS."""
 
 import triton
 import triton.language as tl
@@ -6,8 +6,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from tplocal.core.families.description import Activation
-from tplocal.core.kernels.gpu.card import await_inputs, launch_options
+from tplocal.core.kernels.gpu.card import await_inputs, launch_options, multiprocessors
 from tplocal.core.kernels.gpu.pointwise import activate, gated_by
+
+_TILE_TOKENS = 16
+# Rows, inputs, warps and stages. A matrix gets the tall tile if that gives most multiprocessors a program.
+_TALL_TILE, _FLAT_TILE = (64, 128, 4, 5), (16, 512, 2, 3)
+
+
+@triton.jit
+def _weight_rows(places: tl.tensor, outputs: int, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """With an activation, an output has two rows: its gate's, and `outputs` further on, its value's."""
+    if ACTIVATION is None:
+        rows = tl.minimum(places, outputs - 1)
+    else:
+        rows = tl.minimum(places // 2, outputs - 1) + places % 2 * outputs
+    return rows
 
 
 @triton.jit
@@ -23,12 +37,8 @@ def _row_product(
     INPUT_BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """With an activation, an output has two rows: its gate's, and `outputs` further on, its value's."""
     places = tl.program_id(0) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)
-    if ACTIVATION is None:
-        rows = tl.minimum(places, outputs - 1)
-    else:
-        rows = tl.minimum(places // 2, outputs - 1) + places % 2 * outputs
+    rows = _weight_rows(places, outputs, ACTIVATION)
     row_starts, columns = weight + rows.to(tl.int64)[:, None] * inputs, tl.arange(0, INPUT_BLOCK)[None, :]
     # Each weight is read once a step, so it should not push activations out of the L2 cache.
     tile = tl.load(row_starts + columns, columns < inputs, 0.0, eviction_policy="evict_first")
@@ -49,6 +59,57 @@ def _row_product(
         tl.store(out + pairs, gated_by(gates, values, ACTIVATION), pairs < outputs)
 
 
+@triton.jit(do_not_specialize=["count"])
+def _tile_product(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    count: int,
+    outputs: int,
+    inputs: int,
+    ACTIVATION: tl.constexpr,
+    ROW_BLOCK: tl.constexpr,
+    INPUT_BLOCK: tl.constexpr,
+    TOKENS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """`_row_product` for one tensor-core tile of tokens."""
+    places, tokens = tl.program_id(0) * ROW_BLOCK + tl.arange(0, ROW_BLOCK), tl.arange(0, TOKENS)[None, :]
+    rows, columns = _weight_rows(places, outputs, ACTIVATION)[:, None], tl.arange(0, INPUT_BLOCK)
+    row_starts = weight + rows.to(tl.int64) * inputs + columns[None, :]
+    token_starts = x + tokens * inputs + columns[:, None]
+    result = tl.zeros((ROW_BLOCK, TOKENS), tl.float32)
+    await_inputs(EARLY)
+    for start in range(0, inputs, INPUT_BLOCK):
+        inside = start + columns < inputs
+        tile = tl.load(row_starts + start, inside[None, :], 0.0, eviction_policy="evict_first")
+        result = tl.dot(tile, tl.load(token_starts + start, inside[:, None] & (tokens < count), 0.0), result)
+    if bias is not None:
+        result += tl.load(bias + rows).to(tl.float32)
+    if ACTIVATION is None:
+        tl.store(out + tokens * outputs + places[:, None], result, (places[:, None] < outputs) & (tokens < count))
+    else:
+        gates, values = tl.split(tl.permute(tl.reshape(result, (ROW_BLOCK // 2, 2, TOKENS)), (0, 2, 1)))
+        pairs = tl.program_id(0) * (ROW_BLOCK // 2) + tl.arange(0, ROW_BLOCK // 2)[:, None]
+        gated = gated_by(gates, values, ACTIVATION)
+        tl.store(out + tokens * outputs + pairs, gated, (pairs < outputs) & (tokens < count))
+
+
+def _few_rows(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None) -> Tensor:
+    rows, inputs = weight.shape
+    out = x.new_empty(len(x), rows // 2 if activation else rows)
+    row_block, input_block, warps, stages = _TALL_TILE if rows >= 48 * multiprocessors(x.device) else _FLAT_TILE
+    input_block = min(input_block, max(16, triton.next_power_of_2(inputs)))
+    _tile_product[(triton.cdiv(rows, row_block),)](
+        *(x, weight, bias, out, len(x), out.shape[1], inputs, activation, row_block, input_block, _TILE_TOKENS),
+        num_warps=warps,
+        num_stages=stages,
+        **launch_options(x.device),
+    )
+    return out
+
+
 def _one_row(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None) -> Tensor:
     rows, inputs = weight.shape
     out = x.new_empty(1, rows // 2 if activation else rows)
@@ -63,10 +124,18 @@ def _one_row(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activat
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _one_row(x, weight, bias, None) if len(x) == 1 else functional.linear(x, weight, bias)
+    if len(x) == 1:
+        return _one_row(x, weight, bias, None)
+    return _few_rows(x, weight, bias, None) if _fills_one_tile(x) else functional.linear(x, weight, bias)
 
 
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
     if len(x) == 1:
         return _one_row(x, weight, bias, activation)
+    if _fills_one_tile(x):
+        return _few_rows(x, weight, bias, activation)
     return activate(functional.linear(x, weight, bias), activation, gated=True)
+
+
+def _fills_one_tile(x: Tensor) -> bool:
+    return len(x) <= _TILE_TOKENS and x.element_size() == 2 and x.is_contiguous()
