@@ -232,11 +232,13 @@ SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 @pytest.mark.parametrize(
     "capability", [86, *(pytest.param(each, marks=pytest.mark.thorough) for each in (80, 89, 90, 120))]
 )
-def test_kernels_compile_within_each_cards_shared_memory(capability):
+def test_kernels_compile_within_each_cards_shared_memory_and_registers(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "support.compile_kernels", str(capability)]
     result = subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    needed = json.loads(result.stdout.splitlines()[-1])
+    needed, spilled = json.loads(result.stdout.splitlines()[-1])
     assert {"_attend_split", "_attend_chunk", "_scan_tiles", "_row_product", "_packed_product"} <= needed.keys()
     assert max(needed.values()) <= SHARED_KIB[capability] * 1024, needed
+    # A thread has 1 KiB of registers. A kernel that spills more than it keeps runs many times slower.
+    assert max(spilled.values()) <= 1024, spilled

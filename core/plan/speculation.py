@@ -14,7 +14,7 @@ _RECURRENT_LENGTHS = (2, 4)
 # Releases of one family pad the same tokenizer to different sizes.
 _MOST_PADDING = 1024
 # In plain steps: what a step with guesses costs to begin with, and what each guess adds.
-_DENSE, _PACKED, _ON_CPU, _PACKED_ON_CPU = (1.15, 0.015), (1.8, 0.01), (1.6, 0.1), (1.05, 0.02)
+_DENSE, _PACKED, _ON_CPU, _PACKED_ON_CPU = (1.1, 0.01), (1.8, 0.01), (1.6, 0.1), (1.05, 0.02)
 # A further token brings experts of its own.
 _EXPERTS_PER_GUESS = 0.25
 _GOOD_CHANCE, _GOOD_GAIN = 0.8, 1.4

@@ -1,11 +1,14 @@
 """Compile every Triton kernel for a card that is not here: `python compile_kernels.py CAPABILITY`.
 
-Prints the shared memory that each launch needs, as JSON. It is a script because Triton chooses between
-compiling and interpreting when it is imported.
+Prints as JSON the bytes of shared memory that each kernel needs, and of registers that a thread spills. It is a
+script because Triton chooses between compiling and interpreting when it is imported.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 
 import torch
@@ -18,7 +21,7 @@ from tplocal.core.kernels import gpu
 from tplocal.core.kernels.gpu import card
 from tplocal.core.kernels.interface import Draw, Experts, NormWeights, Scoring
 
-shared_bytes = {}
+shared_bytes, spilled_bytes = {}, {}
 
 
 class AbsentCard:
@@ -32,10 +35,18 @@ class AbsentCard:
         return GPUTarget("cuda", int(sys.argv[1]), 32)
 
 
+def spilled(compiled):
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(compiled.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 def compile_only(kernel, grid):
     def launch(*arguments, **options):
-        needed = kernel.run(*arguments, grid=grid, warmup=True, **options).metadata.shared
-        shared_bytes[kernel.__name__] = max(needed, shared_bytes.get(kernel.__name__, 0))
+        compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
+        for most, size in ((shared_bytes, compiled.metadata.shared), (spilled_bytes, spilled(compiled))):
+            most[kernel.__name__] = max(size, most.get(kernel.__name__, 0))
 
     return launch
 
@@ -69,4 +80,4 @@ for code, options in (("int4", {"zeros": True}), ("fp4", {}), ("fp8", {"row_bloc
 matrix, _ = packed_case("int4", 256, 4096, 64, "cpu", zeros=True, scattered=True)
 gpu.packed_linear(x, replace(matrix, tables=matrix.tables[::32].contiguous()), None)
 gpu.linear(x, x.repeat(16, 1), x[0, :16])
-print(json.dumps(shared_bytes))
+print(json.dumps([shared_bytes, spilled_bytes]))

@@ -1,4 +1,4 @@
-"""What DeltaNet's kernels for single tokens and for chunks have in common."""
+"""What DeltaNet's kernels for single tokens, guesses and chunks have in common."""
 
 from typing import Any
 
@@ -69,6 +69,26 @@ def strength_and_decay(
         small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small)
     )
     return tl.sigmoid(tl.load(own).to(tl.float32)), -tl.exp(tl.load(log_rates + head)) * softplus
+
+
+@triton.jit
+def recur(
+    matrix: tl.tensor,
+    cells: tl.tensor,
+    inside: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    strength: tl.tensor,
+    decay: tl.tensor,
+    KEY_DIM: tl.constexpr,
+) -> Any:
+    """A head's matrix after one token, which is also stored in `cells`, and what the query reads from it."""
+    key = unit_length(key)[:, None]
+    matrix *= tl.exp(decay)
+    matrix += key * (strength * (value - tl.sum(key * matrix, 0)))[None, :]
+    tl.store(cells, matrix, inside)
+    return matrix, tl.sum(unit_length(query)[:, None] * matrix, 0) * KEY_DIM**-0.5
 
 
 @triton.jit
