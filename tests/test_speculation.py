@@ -188,3 +188,20 @@ def test_a_draft_model_with_other_tokens_or_none_at_all_is_refused(plan, tiny, t
         plan("Llama-3.1-8B", "SmolLM2-135M")
     with pytest.raises(InputError, match="The draft model cannot be used"):
         resolve(str(tiny()), str(tmp_path / "absent"))
+
+
+def test_a_real_model_copies_in_few_steps_and_still_stops_in_the_middle_of_its_guesses(two_ranks):
+    requests, line = (
+        two_ranks.requests,
+        "The keeper climbed ninety steps, wiped the salt from the glass and sat down.\n",
+    )
+    prompt, before = requests.codec.encode(line * 3), requests.load
+    plain, guessed = (
+        answer(requests, prompt, drafts, temperature=0, stop=["glass"], logprobs=1) for drafts in (0, None)
+    )
+    assert guessed.text == plain.text == line.partition("glass")[0]
+    assert guessed.tokens == plain.tokens
+    assert [each.logprob for each in guessed.choices] == pytest.approx(
+        [each.logprob for each in plain.choices], abs=1e-4
+    )
+    assert requests.load.accepted > before.accepted
