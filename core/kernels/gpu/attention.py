@@ -290,6 +290,8 @@ def attend(queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring) -> T
     if batch.longest_chunk:
         query_block = key_block if fewer_stages > 1 else 2 * key_block
         tiles = triton.cdiv(batch.longest_chunk, query_block)
+        if cache.key_exponents is not None:  # FP8 keys are decoded in registers, where 64 of them would spill
+            key_block = min(key_block, 32)
         _attend_chunk[(heads, tiles, len(batch.chunk_edges) - 1)](
             *(queries, cache.keys, cache.values, out, scoring.sinks, batch.chunk_edges, *shared),
             *(head_dim, dim_block, query_block, key_block, PAGE_TOKENS),
