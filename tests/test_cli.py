@@ -64,11 +64,11 @@ def test_bench_runs_a_bare_config(tiny, tmp_path):
 
 
 def test_the_whole_bench_says_what_it_leaves_out(tiny):
-    small = "--gpus", "cpu", "--cache", 2048, "--prompt-tokens", 8, "--output-tokens", 24, "--runs", 1
+    small = "--gpus", "cpu", "--cache", 2048, "--prompt-tokens", 8, "--output-tokens", 48, "--runs", 1
     done = run_cli("bench", tiny(), *small, "--all", "--baseline")
-    for heading in ("32 streams", "Verifying 4 wrong guesses", "Through HTTP streaming", "transformers, bfloat16"):
+    for heading in ("32 streams", "verifying 4 guesses", "Through HTTP streaming", "transformers, bfloat16"):
         assert heading in done.stdout
-    assert "needs a context of 16,408 tokens" in done.stderr
+    assert "needs a context of 16,432 tokens" in done.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

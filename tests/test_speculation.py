@@ -12,6 +12,7 @@ from support.machines import card, machine
 from support.reference import FLOAT32_TOLERANCE, load_reference, logprobs_of, random_prompt, reference_logprobs, start
 from support.shapes import SHAPES, write_config
 from support.shards import ThreadedModel, cpu_plan
+from tplocal.core.bench.workloads import Workload, run_bench
 from tplocal.core.checkpoint.resolve import resolve
 from tplocal.core.errors import InputError
 from tplocal.core.messages import Choice, Submit
@@ -129,6 +130,8 @@ def test_a_draft_model_that_agrees_stays_in_step_through_a_long_answer(tiny):
         for _ in range(2):
             prompt += answer(requests, prompt, 4, max_tokens=41, temperature=1, seed=5).tokens
         assert requests.load.accepted == requests.load.drafted == 64
+        result = run_bench(requests, Workload(prompt_tokens=4, output_tokens=21, runs=1, guesses=4))
+        assert result.step_seconds == pytest.approx(5 / result.tokens_per_second)
 
 
 def test_sampling_keeps_its_distribution(drafted):

@@ -38,7 +38,10 @@ def in_words(figures: Figures) -> str:
     for each, result in figures.results:
         lines += _workload_lines(each, result, usual)
     if rate := figures.http_tokens_per_second or 0:
-        lines += ["Through HTTP streaming", _row("Decoding", _beside(rate, usual))]
+        # A request through the API speculates, if the launch does.
+        alike = next((result for each, result in figures.results if each.guesses is None), usual)
+        share = f"{rate / alike.tokens_per_second:.1%} of the same without HTTP"
+        lines += ["Through HTTP streaming", _row("Decoding", f"{rate:.1f} tok/s, {share}")]
     lines += ["Start", _row("First token", f"{figures.start_seconds:.1f} s after the command")]
     if figures.load_seconds:
         size = sum(rank.memory.weights for rank in plan.layout.ranks)
@@ -57,19 +60,19 @@ def in_words(figures: Figures) -> str:
 
 
 def _workload_lines(workload: Workload, result: Result, usual: Result) -> Iterator[str]:
-    rate = result.tokens_per_second
+    rate, step = result.tokens_per_second, result.step_seconds
     if workload.guesses is None:
         yield from ("With speculation on", _row("Decoding", _beside(rate, usual)))
         return
     if workload.guesses:
-        yield f"Verifying {workload.guesses} wrong guesses in every step"
-        yield _row("A step", f"{1000 / rate:.2f} ms, {usual.tokens_per_second / rate:.2f} plain steps")
+        yield f"Making and verifying {workload.guesses} guesses in every step"
+        yield _row("A step", f"{1000 * step:.2f} ms, {step / usual.step_seconds:.2f} plain steps")
         return
     streams = f"{workload.streams} streams" if workload.streams > 1 else "One stream"
     yield f"{streams} without speculation, {workload.prompt_tokens:,} tokens in and {workload.output_tokens:,} out"
     if workload.streams > 1:
         yield _row("Decoding", f"{rate:.1f} tok/s each, {rate * workload.streams:,.0f} in all")
-        yield _row("A step", _over_products(1 / rate, result.step_product_seconds))
+        yield _row("A step", _over_products(step, result.step_product_seconds))
         return
     if workload.output_tokens > 2:
         roof = f"{result.share_of_roof:.0%} of the roof of {result.roof_tokens_per_second:.1f}"

@@ -23,6 +23,9 @@ from tplocal.core.plan.plan import Plan
 from tplocal.core.session import Session
 from tplocal.core.settings import Settings
 
+# Text may be held back, so the first of a few events need not be the first token.
+_FEWEST_EVENTS = 8
+
 
 @dataclass
 class Figures:
@@ -67,9 +70,9 @@ def take_figures(settings: Settings, workload: Workload, everything: bool) -> Fi
             except InputError as error:
                 say(f"A workload is left out. {error.message}")
         if everything and requests.codec.has_tokenizer:
-            figures.http_tokens_per_second = _through_http(session, workload)
-        elif everything:
-            say("HTTP streaming is left out: without a tokenizer there is no text to stream.")
+            figures.http_tokens_per_second = _through_http(session, workload) or None
+        if everything and not figures.http_tokens_per_second:
+            say("HTTP streaming is left out: it needs a tokenizer, and an answer long enough to time.")
     return figures
 
 
@@ -87,7 +90,7 @@ def _through_http(session: Session, workload: Workload) -> float:
         with closing(http.client.HTTPConnection(address)) as connection:
             connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
             stamps = [time.perf_counter() for line in connection.getresponse() if line.startswith(b"data: {")]
-        return (workload.output_tokens - 1) / (stamps[-1] - stamps[0]) if len(stamps) > 1 else 0
+        return (workload.output_tokens - 1) / (stamps[-1] - stamps[0]) if len(stamps) >= _FEWEST_EVENTS else 0
 
     with ApiServer(Settings(port=0)) as server:
         server.serve(session)

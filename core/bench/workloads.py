@@ -26,7 +26,7 @@ class Workload:
     output_tokens: int
     runs: int
     streams: int = 1
-    guesses: int | None = 0  # blind ones in every step; None speculates as a real request does
+    guesses: int | None = 0  # in every step, and blind without a draft model; None speculates as a real request does
     temperature: float = 0.7
     top_p: float = 0.9
 
@@ -45,6 +45,7 @@ class Result:
     """Medians over the runs. The products are None where torch has none to compare with."""
 
     tokens_per_second: float  # of each stream
+    step_seconds: float
     first_token_seconds: float
     read_bytes_per_second: list[float]  # by rank
     bytes_per_token: list[int]  # by rank: weights and one stream's cache
@@ -76,6 +77,8 @@ def benchmarkable(plan: Plan, workload: Workload) -> ModelDescription:
         raise InputError(message, "Lower --streams, or raise --max-batch and --cache.")
     if workload.guesses != 0 and not capacity.draft_lengths:
         raise InputError("Speculation is off.")
+    if workload.output_tokens <= 4 * (workload.guesses or 0):  # an answer's last steps have no room for guesses
+        raise InputError(f"{workload.output_tokens} tokens are too few to time steps with guesses.")
     return model
 
 
@@ -83,7 +86,7 @@ def run_bench(requests: Dispatcher, workload: Workload) -> Result:
     plan = requests.plan
     model = benchmarkable(plan, workload)
     _run(requests, replace(workload, prompt_tokens=min(128, workload.prompt_tokens), output_tokens=8))
-    speeds, waits = zip(*(_run(requests, workload) for _ in range(workload.runs)), strict=True)
+    speeds, steps, waits = zip(*(_run(requests, workload) for _ in range(workload.runs)), strict=True)
 
     rates = requests.measure(Measure())
     sizes = [_bytes_per_token(model, shard, DTYPE_BYTES[plan.dtype], workload) for shard in plan.layout.shards]
@@ -92,6 +95,7 @@ def run_bench(requests: Dispatcher, workload: Workload) -> Result:
     one_step = dense and workload.prompt_tokens <= plan.layout.capacity.chunk_tokens
     return Result(
         tokens_per_second=statistics.median(speeds),
+        step_seconds=statistics.median(steps),
         first_token_seconds=statistics.median(waits),
         read_bytes_per_second=rates,
         bytes_per_token=sizes,
@@ -107,8 +111,9 @@ def start(requests: Dispatcher, workload: Workload) -> Generation:
     return requests.submit(prompt, workload.options, continues=True, fixed_drafts=workload.guesses)
 
 
-def _run(requests: Dispatcher, workload: Workload) -> tuple[float, float]:
-    """A stream's rate while all of them decode, and the first one's wait for its first token."""
+def _run(requests: Dispatcher, workload: Workload) -> tuple[float, float, float]:
+    """A stream's rate and a step's time while all of them decode, and the first one's wait for its first token."""
+    accepted = requests.load.accepted
     first, *others = [start(requests, workload) for _ in range(workload.streams)]
     while others and not others[-1].tokens and requests.open_requests == workload.streams:
         time.sleep(_POLL_SECONDS)
@@ -118,7 +123,9 @@ def _run(requests: Dispatcher, workload: Workload) -> tuple[float, float]:
     rate = first.tokens_per_second or 0
     if others and early_tokens < len(first.tokens):
         rate = (len(first.tokens) - early_tokens) / (first.seconds - early_seconds)
-    return rate, first.first_token_seconds or 0
+    decoded = len(first.tokens) - 1
+    steps = decoded - (requests.load.accepted - accepted)
+    return rate, decoded / steps / rate, first.first_token_seconds or 0
 
 
 def _bytes_per_token(model: ModelDescription, shard: Shard, dtype_bytes: int, workload: Workload) -> int:

@@ -133,7 +133,7 @@ class Leader:
     def _read(self, queued: _Queued) -> list[Choice]:
         self._engine.group.synchronize(queued.done)
         choices = [Choice(token) for token in queued.tokens.tolist()]
-        # Rows after a wrong guess are dropped, whatever they hold.
+        # Rows after a wrong guess are dropped. One that overflows in attention still spoils those before it.
         guesses = queued.scheduled.step.guesses
         right = next((place for place, guess in enumerate(guesses) if guess != choices[place].token), len(choices))
         if any(choice.token == NOT_FINITE for choice in choices[: right + 1]):
