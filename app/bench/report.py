@@ -37,11 +37,11 @@ def in_words(figures: Figures) -> str:
         lines.append(f"  {device_name(rank.gpu)} reads {rate / 1e9:,.1f} GB/s, and a token takes {size / 1e9:.3g} GB")
     for each, result in figures.results:
         lines += _workload_lines(each, result, usual)
-    if rate := figures.http_tokens_per_second or 0:
+    if streamed := figures.http_tokens_per_second:
         # A request through the API speculates, if the launch does.
         alike = next((result for each, result in figures.results if each.guesses is None), usual)
-        share = f"{rate / alike.tokens_per_second:.1%} of the same without HTTP"
-        lines += ["Through HTTP streaming", _row("Decoding", f"{rate:.1f} tok/s, {share}")]
+        share = f"{streamed / alike.tokens_per_second:.1%} of the same without HTTP"
+        lines += ["Through HTTP streaming", _row("Decoding", f"{streamed:.1f} tok/s, {share}")]
     lines += ["Start", _row("First token", f"{figures.start_seconds:.1f} s after the command")]
     if figures.load_seconds:
         size = sum(rank.memory.weights for rank in plan.layout.ranks)

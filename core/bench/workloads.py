@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tplocal.core.dispatch import Dispatcher
 from tplocal.core.errors import InputError
-from tplocal.core.families.description import Mixture, ModelDescription
+from tplocal.core.families.description import ModelDescription
 from tplocal.core.families.shard import Shard
 from tplocal.core.generation import Generation
 from tplocal.core.messages import Measure
@@ -91,7 +91,7 @@ def run_bench(requests: Dispatcher, workload: Workload) -> Result:
     rates = requests.measure(Measure())
     sizes = [_bytes_per_token(model, shard, DTYPE_BYTES[plan.dtype], workload) for shard in plan.layout.shards]
     roof = min(rate / size for rate, size in zip(rates, sizes, strict=True))
-    dense = not model.quantisation and not any(isinstance(layer.channel_mixer, Mixture) for layer in model.layers)
+    dense = not model.quantisation and not model.has_experts
     one_step = dense and workload.prompt_tokens <= plan.layout.capacity.chunk_tokens
     return Result(
         tokens_per_second=statistics.median(speeds),

@@ -20,10 +20,8 @@ _SHAPES: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
     "SmolLM2-135M": ((30, 576, 1536, 9, 3), _SMOL),
     "SmolLM2-360M": ((32, 960, 2560, 15, 5), _SMOL),
     "Llama-3.1-8B": ((32, 4096, 14_336, 32, 8), _LLAMA),
-    "Llama-3.1-70B-eighth": (
-        (80, 8192, 3584, 8, 1),
-        _LLAMA | {"vocab_size": 16_032, "head_dim": 128},
-    ),  # a rank at TP 8
+    # One rank's share at TP 8.
+    "Llama-3.1-70B-eighth": ((80, 8192, 3584, 8, 1), _LLAMA | {"vocab_size": 16_032, "head_dim": 128}),
     "Qwen3-1.7B": ((28, 2048, 6144, 16, 8), _QWEN3 | _TIED),
     "Qwen3-4B": ((36, 2560, 9728, 32, 8), _QWEN3 | _TIED),
     "Qwen3-8B": ((36, 4096, 12_288, 32, 8), _QWEN3),

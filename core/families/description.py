@@ -270,6 +270,10 @@ class ModelDescription(Struct, frozen=True, kw_only=True, tag=True):
         return any(isinstance(layer.token_mixer, DeltaNet) for layer in self.layers)
 
     @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.channel_mixer, Mixture) for layer in self.layers)
+
+    @property
     def max_ranks(self) -> int:
         """Every rank needs at least one unit of every width."""
         narrowest = (

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.errors import InputError, change
-from tplocal.core.families.description import Mixture, ModelDescription
+from tplocal.core.families.description import ModelDescription
 from tplocal.core.families.registry import Model
 from tplocal.core.plan.capacity import Capacity
 
@@ -33,7 +33,7 @@ def draft_costs(
     """`draft_share` is a draft model's step over the large one's. It reads every token, in a plain step too."""
     dense, packed = (_DENSE, _PACKED) if on_gpu else (_ON_CPU, _PACKED_ON_CPU)
     base, each = packed if model.quantisation else dense
-    each += _EXPERTS_PER_GUESS * any(isinstance(layer.channel_mixer, Mixture) for layer in model.layers)
+    each += _EXPERTS_PER_GUESS * model.has_experts
     return tuple((base + each * length + draft_share * (1 + length)) / (1 + draft_share) for length in lengths)
 
 

@@ -48,10 +48,8 @@ for name in sys.argv[1:] or VARIANTS:
     options, packing = VARIANTS[name]
     with shape_folder("Llama-3.1-8B") as folder:
         (folder / "config.json").write_text(json.dumps(shape_config("Llama-3.1-8B") | {"quantization_config": packing}))
-        session, began = (
-            Session(Settings(model=str(folder), gpus=("0",), speculate="off", **options), random_weights=True),
-            time.time(),
-        )
+        settings = Settings(model=str(folder), gpus=("0",), speculate="off", **options)
+        session, began = Session(settings, random_weights=True), time.time()
         try:
             session.start()
             requests, start = session.wait_until_ready(), time.time() - began

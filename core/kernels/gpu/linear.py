@@ -123,19 +123,18 @@ def _one_row(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activat
     return out
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None) -> Tensor:
     if len(x) == 1:
-        return _one_row(x, weight, bias, None)
-    return _few_rows(x, weight, bias, None) if _fills_one_tile(x) else functional.linear(x, weight, bias)
+        return _one_row(x, weight, bias, activation)
+    if len(x) <= _TILE_TOKENS and x.element_size() == 2 and x.is_contiguous():
+        return _few_rows(x, weight, bias, activation)
+    out = functional.linear(x, weight, bias)
+    return activate(out, activation, gated=True) if activation else out
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _product(x, weight, bias, None)
 
 
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
-    if len(x) == 1:
-        return _one_row(x, weight, bias, activation)
-    if _fills_one_tile(x):
-        return _few_rows(x, weight, bias, activation)
-    return activate(functional.linear(x, weight, bias), activation, gated=True)
-
-
-def _fills_one_tile(x: Tensor) -> bool:
-    return len(x) <= _TILE_TOKENS and x.element_size() == 2 and x.is_contiguous()
+    return _product(x, weight, bias, activation)
