@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tplocal.core.kernels.gpu.card import multiprocessors
+from tplocal.core.kernels.gpu.card import await_inputs, launch_options, multiprocessors
 from tplocal.core.kernels.gpu.decoding import decoded, group_numbers, groups_at, tile_arguments
 from tplocal.core.kernels.gpu.experts import expert_tile, group_by_expert
 from tplocal.core.kernels.gpu.packed_long import long_product
@@ -47,8 +47,10 @@ def _packed_product(
     PAIRS_PER_ROW: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """The tile is [outputs, tokens]: only the left operand of a tensor core can come from registers."""
+    await_inputs(EARLY)
     fields: tl.constexpr = 16 // BITS
     width: tl.constexpr = 128 // fields
     columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
@@ -86,8 +88,15 @@ def _packed_product(
 
 @triton.jit(do_not_specialize=["splits"])
 def _sum_splits(
-    parts: tl.tensor, bias: tl.tensor, out: tl.tensor, outputs: int, splits: int, BLOCK: tl.constexpr
+    parts: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    outputs: int,
+    splits: int,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_inputs(EARLY)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     places, inside = tl.program_id(0) * outputs + columns, columns < outputs
     total = tl.zeros((BLOCK,), tl.float32)
@@ -115,6 +124,7 @@ def _launch(
         num_warps=warps,
         # float32's tiles are twice the size, and Triton 3.6 fails to compile a pipeline of gathered scales.
         num_stages=3 if x.element_size() == 2 and matrix.groups is None else 1,
+        **launch_options(x.device),
     )
 
 
@@ -131,7 +141,9 @@ def packed_linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None) -> Tenso
     splits = max(1, min(wanted, matrix.inputs // 256))
     parts = x.new_empty(splits, count, outputs, dtype=torch.float32)
     _launch((tiles, splits), tile, x, matrix, parts)
-    _sum_splits[(count, triton.cdiv(outputs, _SUM_BLOCK))](parts, bias, out, outputs, splits, _SUM_BLOCK)
+    _sum_splits[(count, triton.cdiv(outputs, _SUM_BLOCK))](
+        parts, bias, out, outputs, splits, _SUM_BLOCK, **launch_options(x.device)
+    )
     return out
 
 

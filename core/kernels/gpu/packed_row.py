@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tplocal.core.kernels.gpu.card import await_inputs, launch_options
 from tplocal.core.kernels.gpu.decoding import FP4_BITS, FP8_BITS, group_numbers, matrix_arguments
 from tplocal.core.kernels.interface import PackedMatrix
 
@@ -31,6 +32,11 @@ def _weighted(
 
 
 @triton.jit
+def _code_words(row_starts: tl.tensor, lanes: tl.tensor, present: tl.tensor, row_pairs: int) -> tl.tensor:
+    return tl.load(row_starts + lanes * 4, present & (lanes * 4 < row_pairs), 0, eviction_policy="evict_first")
+
+
+@triton.jit
 def _packed_row_product(
     x: tl.tensor,
     out: tl.tensor,
@@ -50,6 +56,7 @@ def _packed_row_product(
     ROW_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Tiles are [lanes, rows, 4 pairs of words], so a thread has 16 bytes of every row and loads its inputs once."""
     fields: tl.constexpr = 16 // BITS
@@ -61,14 +68,18 @@ def _packed_row_product(
     columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :, None]
     rows, present = columns, columns < outputs
     if chosen is not None:
+        await_inputs(EARLY)
         rows += tl.load(chosen + pair) * outputs
     row_pairs = tl.cdiv(inputs, 128) * (width // 2)
     row_starts = codes.to(tl.pointer_type(tl.int32)) + rows.to(tl.int64) * row_pairs + tl.arange(0, 4)[None, None, :]
     own_inputs = x + pair * x_stride + tl.arange(0, 8)[None, None, :]
     sums = tl.zeros((LANES, ROWS, 1), tl.float32)
+    first_lanes = tl.arange(0, LANES)[:, None, None]
+    words = _code_words(row_starts, first_lanes, present, row_pairs)
+    if chosen is None:
+        await_inputs(EARLY)
     for start in range(0, row_pairs // 4, LANES):
-        lanes = start + tl.arange(0, LANES)[:, None, None]
-        words = tl.load(row_starts + lanes * 4, present & (lanes * 4 < row_pairs), 0, eviction_policy="evict_first")
+        lanes = start + first_lanes
         firsts = lanes // (width // 8) * 128 + lanes % (width // 8) * 8
         for run in tl.static_range(fields // together):
             first = firsts + run * together * width
@@ -86,6 +97,7 @@ def _packed_row_product(
             if lowered == 149:  # integers
                 part -= zero * tl.sum(plain_sum, 2, keep_dims=True)
             sums += part * scale
+        words = _code_words(row_starts, lanes + LANES, present, row_pairs)
     result = tl.sum(sums, 0, keep_dims=True)
     if bias is not None:
         result += tl.load(bias + rows, present).to(tl.float32)
@@ -113,5 +125,6 @@ def row_product(
         ROWS=rows,
         LANES=lanes,
         num_warps=max(1, lanes // 32),
+        **launch_options(x.device),
     )
     return out
