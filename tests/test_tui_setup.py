@@ -91,6 +91,15 @@ async def test_help_palette_theme_and_another_machine():
         assert "Traceback" not in screen_text(app)
 
 
+async def test_a_terminal_that_is_too_small_says_so():
+    async with opened((50, 24), machine=THREE) as (app, pilot):
+        await shows(app, "Too small")
+        await pilot.resize_terminal(80, 23)
+        await hides(app, "Too small")
+        await pilot.resize_terminal(80, 10)
+        await shows(app, "Too small")
+
+
 def test_the_catalog_finds_folders_and_is_quiet_offline(tmp_path):
     write_config(tmp_path / "models" / "owner" / "one", SHAPES["Qwen3-8B"])
     write_config(tmp_path / "some-program", {"theme": "dark"})

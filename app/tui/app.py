@@ -16,9 +16,9 @@ from textual.screen import ModalScreen, Screen
 from tplocal.app.tui import themes
 from tplocal.app.tui.pacing import Pacing
 from tplocal.app.tui.page import Page
-from tplocal.app.tui.requests import Launch, Relaunch, ShowRun, ShowSetup
+from tplocal.app.tui.requests import Launch, ShowRun, ShowSetup
 from tplocal.app.tui.setup.screen import SetupScreen
-from tplocal.core.errors import InputError
+from tplocal.core.errors import Fix, InputError
 from tplocal.core.hardware.machine import Machine
 from tplocal.core.settings import Settings, with_fix
 
@@ -98,10 +98,10 @@ class TplocalApp(App[None]):
         from tplocal.app.tui.launches import Launches
         from tplocal.app.tui.run.screen import LaunchedScreen
 
-        self._settings = self._setup.launched = settings
+        self._settings, self._setup.has_launched = settings, True
         if self.launches is None:
             self.launches = Launches()
-            self._run = LaunchedScreen(self.launches.replace(settings).connect)
+            self._run = LaunchedScreen(self.launches.replace(settings).connect, self._relaunch)
             self.install_screen(self._run, "run")
             if not self.is_headless:
                 self.set_timer(_IMPORT_SECONDS, gc.freeze)
@@ -114,10 +114,9 @@ class TplocalApp(App[None]):
         if self.screen is self._setup:
             self.push_screen(self._launched(request.settings))
 
-    @on(Relaunch)
-    def _relaunch(self, request: Relaunch) -> None:
+    def _relaunch(self, fix: Fix) -> None:
         try:
-            settings = with_fix(self._settings, request.fix)
+            settings = with_fix(self._settings, fix)
         except InputError as error:
             self._run.complain(error)
             return

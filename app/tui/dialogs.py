@@ -43,8 +43,8 @@ class Dialog(ModalScreen[T | None]):
 class Confirm(Dialog[bool]):
     AUTO_FOCUS = "#no"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("y", "dismiss(True)", show=False),
-        Binding("n", "dismiss(False)", show=False),
+        Binding("y", "dismiss(True)", show=False, priority=True),
+        Binding("n", "dismiss(False)", show=False, priority=True),
         Binding("left,right", "app.focus_next", show=False),
     ]
 

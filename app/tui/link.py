@@ -30,6 +30,11 @@ class Call:
             with suppress(OSError):
                 self._channel.connection.shutdown(socket.SHUT_WR)
 
+    async def finish(self) -> None:
+        """For a request whose replies are of no interest."""
+        async for _ in self:
+            pass
+
     def _open(self) -> Channel[Reply]:
         channel: Channel[Reply] = Channel(self._connect(), Reply)
         channel.send(self._request)

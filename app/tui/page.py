@@ -13,6 +13,8 @@ from tplocal.core.errors import TplocalError
 from tplocal.core.text.printable import printable
 
 WIDE_CELLS, _TALL_ROWS = 116, 34
+# The layout is made for 80 by 24, but a little less, as in tmux with its status line, is no reason to complain.
+_FEWEST_CELLS, _FEWEST_ROWS = 60, 16
 
 
 def command(key: str, action: str, label: str, explanation: str) -> Binding:
@@ -21,6 +23,7 @@ def command(key: str, action: str, label: str, explanation: str) -> Binding:
 
 
 class Page(Screen[None]):
+    BORDER_TITLE = "Too small: enlarge to 80 by 24"  # only a cramped page has a border
     INTRODUCTION: ClassVar[str] = ""
     PLAIN_KEYS: ClassVar[dict[str, str]] = {}  # keys of the widgets, for the help
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -37,7 +40,9 @@ class Page(Screen[None]):
 
     def _fit(self, size: Size) -> None:
         wide, tall = size.width >= WIDE_CELLS, size.height >= _TALL_ROWS
-        self.update_classes({"-wide": wide, "-narrow": not wide, "-tall": tall, "-short": not tall}, animate=False)
+        cramped = size.width < _FEWEST_CELLS or size.height < _FEWEST_ROWS
+        classes = {"-wide": wide, "-narrow": not wide, "-tall": tall, "-short": not tall, "-cramped": cramped}
+        self.update_classes(classes, animate=False)
 
     def commands(self) -> Iterator[tuple[DOMNode, Binding]]:
         for owner in (self, *self.query(".has-commands")):

@@ -4,18 +4,12 @@ from dataclasses import dataclass
 
 from textual.message import Message
 
-from tplocal.core.errors import Fix
 from tplocal.core.settings import Settings
 
 
 @dataclass
 class Launch(Message):
     settings: Settings
-
-
-@dataclass
-class Relaunch(Message):
-    fix: Fix = ()
 
 
 class ShowSetup(Message):

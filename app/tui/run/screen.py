@@ -1,5 +1,6 @@
 """A launch as it happens: its state, ranks, logs and errors, and the chat."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from tplocal.app.tui.dialogs import Confirm
 from tplocal.app.tui.link import Call, Connect
 from tplocal.app.tui.pacing import Pacing
 from tplocal.app.tui.page import Page, command
-from tplocal.app.tui.requests import Relaunch, ShowSetup
+from tplocal.app.tui.requests import ShowSetup
 from tplocal.app.tui.run.error_panel import ErrorPanel
 from tplocal.app.tui.run.header import Header
 from tplocal.app.tui.run.log_panel import LogPanel
@@ -129,12 +130,16 @@ class RunScreen(Page):
         self.app.copy_to_clipboard(self.status.api_url)
         self.tell(f"Copied {self.status.api_url}")
 
-    async def _stop(self) -> None:
-        async for _ in Call(self._connect, Stop()):
-            pass
+    def _confirm(self, question: str, verb: str, act: Callable[[], object]) -> None:
+        self.app.push_screen(Confirm(question, verb), lambda agreed: act() if agreed else None)
+
+    def _stop(self) -> None:
+        self.run_worker(Call(self._connect, Stop()).finish())
 
 
 class LaunchedScreen(RunScreen):
+    """Restarts and stops take effect before the next key is read, which may come in the same burst."""
+
     CAN_RELAUNCH = True
     BINDINGS: ClassVar[list[BindingType]] = [
         command("f4", "setup", "Setup", "Change the model or its settings; it runs on until you launch"),
@@ -143,6 +148,10 @@ class LaunchedScreen(RunScreen):
         command("ctrl+s", "stop", "Stop", "Stop the model, or cancel its launch"),
         command("ctrl+q", "app.quit", "Quit", "Stop the model and quit"),
     ]
+
+    def __init__(self, connect: Connect, relaunch: Callable[[Fix], None]) -> None:
+        super().__init__(connect)
+        self._relaunch = relaunch
 
     @property
     def _fix(self) -> Fix:
@@ -155,25 +164,23 @@ class LaunchedScreen(RunScreen):
     def action_setup(self) -> None:
         self.post_message(ShowSetup())
 
-    async def _agreed(self, verb: str) -> bool:
-        """Loading a large model again takes minutes."""
-        question = f"{verb} {self.status.model}? Replies under way end with it."
-        return self.status.state != "ready" or bool(await self.app.push_screen_wait(Confirm(question, verb)))
+    def _interrupt(self, verb: str, act: Callable[[], None]) -> None:
+        """Asks first if the model is ready, because loading a large one again takes minutes."""
+        if self.status.state == "ready":
+            self._confirm(f"{verb} {self.status.model}? Replies under way end with it.", verb, act)
+        else:
+            act()
 
-    @work(group="stop")
-    async def action_restart(self) -> None:
-        if await self._agreed("Restart"):
-            self.post_message(Relaunch())
+    def action_restart(self) -> None:
+        self._interrupt("Restart", lambda: self._relaunch(()))
 
     def action_fix(self) -> None:
-        self.post_message(Relaunch(self._fix))
+        self._relaunch(self._fix)
 
-    @work(group="stop")
-    async def action_stop(self) -> None:
+    def action_stop(self) -> None:
         if self.status.state != "ready":
             self.action_setup()
-        if await self._agreed("Stop"):
-            await self._stop()
+        self._interrupt("Stop", self._stop)
 
 
 class AttachedScreen(RunScreen):
@@ -183,8 +190,5 @@ class AttachedScreen(RunScreen):
         command("ctrl+q", "app.quit", "Detach", "Detach, and leave the instance running"),
     ]
 
-    @work(exclusive=True, group="stop")
-    async def action_stop(self) -> None:
-        question = f"Stop {self.status.name}? Its API ends with it. Ctrl+Q leaves it running."
-        if await self.app.push_screen_wait(Confirm(question, "Stop")):
-            await self._stop()
+    def action_stop(self) -> None:
+        self._confirm(f"Stop {self.status.name}? Its API ends with it. Ctrl+Q leaves it running.", "Stop", self._stop)

@@ -57,7 +57,7 @@ class SetupScreen(Page):
 
     def __init__(self, settings: Settings, other_machine: Machine | None, survey: Callable[[], Machine]) -> None:
         super().__init__()
-        self.launched: Settings | None = None
+        self.has_launched = False
         self._first_settings = settings
         self._other_machine, self._survey = other_machine, survey
         self._machine: Machine | None = None  # as the plan has it
@@ -119,13 +119,13 @@ class SetupScreen(Page):
             try:
                 machine = self._other_machine or await in_background(self._survey)
             except MachineError as error:
-                return self._plan.refuse(error)
+                self._plan.refuse(error)
+                return
             self._gpus.show(machine)
             if self._machine is None or _differs(machine, self._machine):
                 self._machine = machine
                 self._changed()
             await asyncio.sleep(_SURVEY_SECONDS)
-        return None
 
     def _options(self) -> dict[str, str]:
         return {"model": self._picker.model, "gpus": self._gpus.option, **self._form.options()}
@@ -146,7 +146,7 @@ class SetupScreen(Page):
         self._picker.judge_by(self._machine, replace(settings, model=""))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return {"back": self.launched is not None, "fix": bool(self._plan.fix)}.get(action, True)
+        return {"back": self.has_launched, "fix": bool(self._plan.fix)}.get(action, True)
 
     @on(Input.Submitted)
     @on(Button.Pressed, "#launch")
@@ -154,7 +154,7 @@ class SetupScreen(Page):
     async def action_launch(self) -> None:
         # A launch stops the model that runs, so a slip of the keys must show in the plan first.
         chosen = self._options()
-        while self.launched and (self._machine is None or self._plan.pending or self._planned != chosen):
+        while self.has_launched and (self._machine is None or self._plan.pending or self._planned != chosen):
             await asyncio.sleep(0.05)
             if self._options() != chosen or not self.is_current:
                 return
