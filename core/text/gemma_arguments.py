@@ -1,13 +1,11 @@
 """Gemma's form of arguments, turned into JSON. Keys are bare, and strings lie between special tokens, unescaped."""
 
-import json
 import re
 
 from tplocal.core.text.reader import Reader, Reading, Sink
-from tplocal.core.text.tool_formats import GEMMA_CALL_CLOSE, GEMMA_QUOTE
+from tplocal.core.text.tool_formats import GEMMA_CALL_CLOSE, GEMMA_QUOTE, PYTHON_WORDS, as_json
 
 _LITERAL = re.compile(r"true|false|null|-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?", re.ASCII)
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _CLOSERS = {"{": "}", "[": "]"}
 
 
@@ -38,14 +36,14 @@ def _scalar(reader: Reader, sink: Sink, is_key: bool) -> Reading[bool]:
         return (yield from reader.json_value(sink))
     if (yield from reader.take_here(GEMMA_QUOTE)):
         sink('"')
-        yield from reader.until(lambda text: sink(json.dumps(text, ensure_ascii=False)[1:-1]), GEMMA_QUOTE)
+        yield from reader.until(lambda text: sink(as_json(text)[1:-1]), GEMMA_QUOTE)
         closed = yield from reader.take_here(GEMMA_QUOTE)
         sink('"' * closed)
         return closed
     pieces: list[str] = []
     ended = yield from reader.until(pieces.append, *(":" if is_key else ",}]"), GEMMA_CALL_CLOSE)
     word = "".join(pieces).strip()
-    literal = _PYTHON_WORDS.get(word, word)
+    literal = PYTHON_WORDS.get(word, word)
     if ended:
-        sink(literal if not is_key and _LITERAL.fullmatch(literal) else json.dumps(word, ensure_ascii=False))
+        sink(literal if not is_key and _LITERAL.fullmatch(literal) else as_json(word))
     return bool(ended)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from tplocal.core.errors import InputError
 from tplocal.core.text import harmony, reasoning, tool_formats
 from tplocal.core.text.chat_request import ChatRequest
-from tplocal.core.text.tool_formats import ToolFormat
+from tplocal.core.text.tool_formats import ToolFormat, as_json
 
 Reasoning = Literal["open", "optional", "none"]
 
@@ -25,7 +25,7 @@ def grammar_for(
 ) -> str:
     def marker(text: str) -> str:
         token = special_id(text)
-        return _literal(text) if token is None else f"<[{token}]>"
+        return as_json(text) if token is None else f"<[{token}]>"
 
     rules, answers = [], []
     if request.schema is not None and not request.forced:
@@ -46,17 +46,13 @@ def grammar_for(
         thought = f'thought {marker(harmony.START)} "assistant"'
     else:
         tags, thought = reasoning.tags_of(form), r"thought /\n{1,2}/?"
-        before, close = f"{marker(tags.marker)} {_literal(tags.label) if tags.label else ''}", tags.close
+        before, close = f"{marker(tags.marker)} {as_json(tags.label) if tags.label else ''}", tags.close
     if special_id(close) is None:
-        rules.append(f"thought[lazy]: THOUGHT\nTHOUGHT: /(?s:.*)/ {_literal(close)}")
+        rules.append(f"thought[lazy]: THOUGHT\nTHOUGHT: /(?s:.*)/ {as_json(close)}")
     else:
         rules.append(f"thought: /(?s:.*)/ {marker(close)}")
     opening = {"open": thought, "optional": f"({before} {thought})?", "none": ""}[thinking]
     return "\n".join([f"start: {opening} answer", *rules])
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
 
 
 def _references(value: object, depth: int = 1) -> Iterator[tuple[str, int]]:
@@ -87,14 +83,14 @@ def _json_rule(schema: Mapping[str, Any], options: Mapping[str, object]) -> str:
 
 def _call(form: ToolFormat, name: str, arguments: str, marker: Callable[[str], str]) -> str:
     if form == "mistral-args":
-        return f"{_literal(name)} {marker(tool_formats.MISTRAL_ARGUMENTS)} {arguments}"
+        return f"{as_json(name)} {marker(tool_formats.MISTRAL_ARGUMENTS)} {arguments}"
     if form == "gemma":
-        return f"{_literal(f'call:{name}')} {arguments}"
+        return f"{as_json(f'call:{name}')} {arguments}"
     if form == "harmony":
-        header = f"{marker(harmony.CHANNEL)} {_literal(f'commentary to={harmony.FUNCTIONS}{name} ')}"
+        header = f"{marker(harmony.CHANNEL)} {as_json(f'commentary to={harmony.FUNCTIONS}{name} ')}"
         return f'{header} {marker(harmony.CONSTRAIN)} "json" {marker(harmony.MESSAGE)} {arguments}'
-    head = f'{{"name": {_literal(name)}, "{"parameters" if form == "llama3" else "arguments"}": '
-    return f'{_literal(head)} {arguments} "}}"'
+    head = f'{{"name": {as_json(name)}, "{"parameters" if form == "llama3" else "arguments"}": '
+    return f'{as_json(head)} {arguments} "}}"'
 
 
 def _calls(form: ToolFormat, parallel: bool, marker: Callable[[str], str]) -> str:

@@ -50,7 +50,7 @@ def read_messages(
             yield from reader.skip_space()
             if (yield from reader.sees("{")):
                 ended_call((yield from reader.json_value(argue)))
-                yield from reader.until(len, *_ENDS)
+                yield from reader.skip_to(*_ENDS)
             else:  # code for one of its built-in tools
                 ended_call(False)
                 yield from reader.until(argue, *_ENDS)

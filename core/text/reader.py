@@ -65,6 +65,9 @@ class Reader:
                 return ""
             yield
 
+    def skip_to(self, *markers: str) -> Reading[None]:
+        yield from self.until(lambda text: None, *markers)
+
     def json_value(self, sink: Sink) -> Reading[bool]:
         """Pass on one value, by its quotes and brackets alone. False if the text ends, or a tag comes, inside it."""
         yield from self.skip_space()

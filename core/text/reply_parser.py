@@ -11,7 +11,7 @@ from tplocal.core.text.gemma_arguments import read_arguments
 from tplocal.core.text.parts import Part, joined
 from tplocal.core.text.reader import Reader, Reading
 from tplocal.core.text.reasoning import ReasoningSplitter, tags_of
-from tplocal.core.text.tool_formats import ToolFormat
+from tplocal.core.text.tool_formats import ToolFormat, as_json
 from tplocal.core.text.xml_arguments import read_parameters
 
 
@@ -89,10 +89,15 @@ class ReplyParser:
         self._parts.append(Part("text", self._space))
 
     def _attempt(self, read: Callable[[], Reading[None]]) -> Reading[bool]:
-        calls, self._reader.trail = self.calls, []
-        yield from read()
-        if self.calls == calls:
+        """If it finds no call, what it has read is text."""
+        self._reader.trail = []
+        if not (found := (yield from self._finds_call(read))):
             self._say("".join(self._reader.trail))
+        return found
+
+    def _finds_call(self, read: Callable[[], Reading[None]]) -> Reading[bool]:
+        calls = self.calls
+        yield from read()
         return self.calls > calls
 
     def _tagged_call(self) -> Reading[None]:
@@ -122,23 +127,18 @@ class ReplyParser:
         reader = self._reader
         yield from reader.take(tags.MISTRAL_CALLS)
         if (yield from reader.take("[")):
-            while (yield from self._attempt_within(self._json_call)) and (yield from reader.take(",")):
+            while (yield from self._finds_call(self._json_call)) and (yield from reader.take(",")):
                 pass
             yield from reader.take("]")
             return
         name: list[str] = []
         if (yield from reader.until(name.append, tags.MISTRAL_ID, tags.MISTRAL_ARGUMENTS, "{", " ")) == tags.MISTRAL_ID:
-            yield from reader.until(len, tags.MISTRAL_ARGUMENTS)
+            yield from reader.skip_to(tags.MISTRAL_ARGUMENTS)
         yield from reader.take(tags.MISTRAL_ARGUMENTS)
         yield from reader.skip_space()
         if name and (yield from reader.sees("{")):
             self._begin("".join(name).strip())
             self.whole = yield from reader.json_value(self._argue)
-
-    def _attempt_within(self, read: Callable[[], Reading[None]]) -> Reading[bool]:
-        calls = self.calls
-        yield from read()
-        return self.calls > calls
 
     def _json_call(self) -> Reading[None]:
         """An object with a name and arguments. Where the name comes first, the arguments are passed on as they come."""
@@ -161,13 +161,13 @@ class ReplyParser:
         if (yield from reader.take("}")) and name and not begun:
             self._begin(name)
             self.whole = True
-            self._argue(arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False))
+            self._argue(arguments if isinstance(arguments, str) else as_json(arguments or {}))
 
     def _value(self) -> Reading[Any]:
         pieces: list[str] = []
         yield from self._reader.json_value(pieces.append)
         with suppress(ValueError, RecursionError):
             # An escaped half of a surrogate pair could not be sent on.
-            json.dumps(value := json.loads("".join(pieces)), ensure_ascii=False).encode()
+            as_json(value := json.loads("".join(pieces))).encode()
             return value
         return None

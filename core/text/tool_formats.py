@@ -26,6 +26,8 @@ MARKERS = (
 )
 # These end a reply, although not every release's config lists them.
 STOPS: dict[ToolFormat, tuple[str, ...]] = {"gemma": ("<turn|>", "<|tool_response>"), "harmony": harmony.STOPS}
+# Where arguments are not JSON, a model may spell these as Python does.
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 _INSTRUCTIONS = f"""You can call these functions, described as JSON:
 {{}}
@@ -83,7 +85,7 @@ def _with_short_ids(message: Message) -> Message:
 def _in_plain_turns(messages: Sequence[Message], tools: Sequence[Message]) -> list[Message]:
     turns: list[dict[str, Any]] = []
     for before, message in zip([{"role": ""}, *messages], messages, strict=False):
-        calls = [f"{CALL_OPEN}\n{_json(call['function'])}\n{CALL_CLOSE}" for call in message.get("tool_calls", ())]
+        calls = [f"{CALL_OPEN}\n{as_json(call['function'])}\n{CALL_CLOSE}" for call in message.get("tool_calls", ())]
         turn = {name: value for name, value in message.items() if name != "tool_calls"}
         turn["content"] = "\n".join(filter(None, [message["content"], *calls]))
         if message["role"] == "tool":
@@ -94,7 +96,7 @@ def _in_plain_turns(messages: Sequence[Message], tools: Sequence[Message]) -> li
         else:
             turns.append(turn)
     if tools:
-        instructions = _INSTRUCTIONS.format("\n".join(map(_json, tools)))
+        instructions = _INSTRUCTIONS.format("\n".join(map(as_json, tools)))
         # In the first turn, whatever its role: not every template takes a system message.
         first = turns[0]["content"]
         turns[0]["content"] = (
@@ -103,5 +105,5 @@ def _in_plain_turns(messages: Sequence[Message], tools: Sequence[Message]) -> li
     return list(turns)
 
 
-def _json(value: object) -> str:
+def as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)

@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 from tplocal.core.text.reader import Reader, Reading, Sink
+from tplocal.core.text.tool_formats import PYTHON_WORDS, as_json
 
 _OPEN, _CLOSE = "<parameter=", "</parameter>"
 # A model may forget to close a parameter.
 _ENDS = (f"\n{_CLOSE}", _CLOSE, f"\n{_OPEN}", "\n</function>")
 _MOST_REFERENCES = 8
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 def read_parameters(reader: Reader, schema: object, sink: Sink) -> Reading[bool]:
@@ -27,10 +27,10 @@ def read_parameters(reader: Reader, schema: object, sink: Sink) -> Reading[bool]
         yield from reader.take_here("\n")  # the line breaks around a value belong to the format
         name, pieces = "".join(pieces).strip(), []
         types = _types(properties.get(name) if isinstance(properties, Mapping) else None, schema)
-        sink(f"{separator}{_json(name)}: ")
+        sink(f"{separator}{as_json(name)}: ")
         if types == {"string"}:  # it may be a whole file, so it is passed on as it comes
             sink('"')
-            end = yield from reader.until(lambda text: sink(_json(text)[1:-1]), *_ENDS)
+            end = yield from reader.until(lambda text: sink(as_json(text)[1:-1]), *_ENDS)
             sink('"' if end else "")
         else:
             end = yield from reader.until(pieces.append, *_ENDS)
@@ -63,12 +63,9 @@ def _types(schema: Any, root: Any, references: int = 0) -> set[str]:
 
 def _typed(text: str, types: set[str]) -> str:
     with suppress(ValueError, RecursionError):
-        value = json.loads(_PYTHON_WORDS.get(text.strip(), text))
+        value = json.loads(PYTHON_WORDS.get(text.strip(), text))
         # For an optional string, only null is not text.
         if value is None or types - {"null"} != {"string"}:
+            # Encoding refuses half of a surrogate pair, which could not be sent on.
             return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
-    return _json(text)
-
-
-def _json(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return as_json(text)
