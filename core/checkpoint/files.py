@@ -23,12 +23,13 @@ def damaged(path: Path, complaint: str) -> InputError:
     return InputError(f"{path} {complaint}.", remedy, code="bad-checkpoint")
 
 
-def lfs_pointer(path: Path) -> InputError:
-    return InputError(
-        f"{path} is a git-lfs pointer, not the file itself.",
-        "In that folder, run: git lfs install && git lfs pull",
-        code="bad-checkpoint",
-    )
+def refuse_lfs_pointer(path: Path, opening: bytes) -> None:
+    if opening.startswith(LFS_POINTER):
+        raise InputError(
+            f"{path} is a git-lfs pointer, not the file itself.",
+            "In that folder, run: git lfs install && git lfs pull",
+            code="bad-checkpoint",
+        )
 
 
 def open_regular(path: Path) -> BinaryIO:
@@ -46,8 +47,7 @@ def read_text(path: Path, limit_bytes: int) -> str:
         if path.stat().st_size > limit_bytes:
             raise damaged(path, f"is larger than the limit of {format_bytes(limit_bytes)}")
         data = file.read()
-    if data.startswith(LFS_POINTER):
-        raise lfs_pointer(path)
+    refuse_lfs_pointer(path, data)
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:

@@ -11,7 +11,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from tplocal.core.checkpoint.files import LFS_POINTER, damaged, lfs_pointer
+from tplocal.core.checkpoint.files import LFS_POINTER, damaged, refuse_lfs_pointer
 from tplocal.core.units import MIB, format_bytes
 
 # Real headers stay under a few MiB, even with thousands of experts in one file.
@@ -41,8 +41,7 @@ class _Entry(Struct):
 def read_header(path: Path, file_bytes: int, read: Callable[[int, int], bytes]) -> dict[str, StoredTensor]:
     """The tensors of the file that is, or will be, at `path`. `read` takes a start and a count."""
     opening = read(0, len(LFS_POINTER))
-    if opening == LFS_POINTER:
-        raise lfs_pointer(path)
+    refuse_lfs_pointer(path, opening)
     header_bytes = int.from_bytes(opening[:_LENGTH_BYTES], "little")
     data_start = _LENGTH_BYTES + header_bytes
     if header_bytes > MAX_HEADER_BYTES:

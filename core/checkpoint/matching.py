@@ -15,6 +15,7 @@ from tplocal.core.families.quantisation import Scheme
 from tplocal.core.families.weights import expected_tensors
 from tplocal.core.settings import Dtype
 
+MISMATCH_REMEDY = "config.json and the weights do not belong together. Download the model again."
 _HEAD = "lm_head"
 _HARMLESS = ("rotary_emb.inv_freq", f"{_HEAD}.weight")
 # Activations stay in 16 bits and the FP8 cache finds its own scales. GPTQ writes biases of zero for layers without any.
@@ -101,20 +102,19 @@ def _alike(first: StoredTensor, second: StoredTensor) -> bool:
 
 def match_tensors(name: str, model: ModelDescription, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """The stored tensor behind each one that the model needs."""
-    remedy = "config.json and the weights do not belong together. Download the model again."
     needed = expected_tensors(model)
     tensors = {key: tensor for key in needed if (tensor := _find(stored, key))}
     if missing := [key for key in needed if key not in tensors]:
-        raise InputError(f"{name} has no weights for {_first_of(missing)}.", remedy, code="bad-checkpoint")
+        raise InputError(f"{name} has no weights for {_first_of(missing)}.", MISMATCH_REMEDY, code="bad-checkpoint")
     beyond = model.layer_prefix.format(len(model.layers))
     if any(key.startswith((beyond, beyond.removeprefix("model."))) for key in stored):
         message = f"{name} has weights for more than the {len(model.layers)} layers that its config states."
-        raise InputError(message, remedy, code="bad-checkpoint")
+        raise InputError(message, MISMATCH_REMEDY, code="bad-checkpoint")
     for key, tensor in tensors.items():
         shapes, dtypes = needed[key]
         if tensor.shape not in shapes:
             message = f"In {name}, {key} has the shape {list(tensor.shape)}; the config implies {list(shapes[0])}."
-            raise InputError(message, remedy, code="bad-checkpoint")
+            raise InputError(message, MISMATCH_REMEDY, code="bad-checkpoint")
         if tensor.dtype not in dtypes:
             message = f"In {name}, {key} is stored as {tensor.dtype}; the config implies {' or '.join(dtypes)}."
             raise InputError(message, "Choose another release of the same model.", code="unsupported-model")

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tplocal.core.checkpoint.files import LFS_POINTER, damaged, lfs_pointer
+from tplocal.core.checkpoint.files import LFS_POINTER, damaged, refuse_lfs_pointer
 from tplocal.core.checkpoint.headers import MAX_HEADER_BYTES, StoredTensor
 from tplocal.core.errors import InputError
 
@@ -71,8 +71,7 @@ class _RangeFile(io.RawIOBase):
 def read_pickled(path: Path, file_bytes: int, read: Callable[[int, int], bytes]) -> dict[str, StoredTensor]:
     """As `read_header` does for safetensors."""
     opening = read(0, len(LFS_POINTER))
-    if opening == LFS_POINTER:
-        raise lfs_pointer(path)
+    refuse_lfs_pointer(path, opening)
     if opening.startswith(_PICKLE_OPENING):
         raise _refused(path, "is a plain pickle, as PyTorch wrote before 1.6, which cannot be memory-mapped")
     try:

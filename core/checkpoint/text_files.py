@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tplocal.core.checkpoint.files import LFS_POINTER, lfs_pointer, open_regular, read_optional_json, read_text
+from tplocal.core.checkpoint.files import LFS_POINTER, open_regular, read_optional_json, read_text, refuse_lfs_pointer
 from tplocal.core.units import KIB
 
 # The largest real templates have about 20 KiB.
@@ -30,8 +30,7 @@ def tokenizer_file(folder: Path) -> Path | None:
     path = next((folder / name for name in TOKENIZER_FILES if (folder / name).exists()), None)
     if path:
         with open_regular(path) as file:
-            if file.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise lfs_pointer(path)
+            refuse_lfs_pointer(path, file.read(len(LFS_POINTER)))
     return path
 
 

@@ -58,11 +58,8 @@ def read_local_tensors(path: Path) -> dict[str, StoredTensor]:
 def unsupported_weights(name: str, filenames: Collection[str]) -> InputError | None:
     """The refusal for a model whose weights come only in another format."""
     kind = next((_OTHER_FORMATS[Path(each).suffix] for each in filenames if Path(each).suffix in _OTHER_FORMATS), None)
+    if kind is None:
+        return None
+    message = f"{name} has its weights as {kind} files, which are not supported."
     remedy = "Choose a release of the model with config.json and safetensors weights: 16-bit, AWQ, GPTQ or FP8."
-    return (
-        InputError(
-            f"{name} has its weights as {kind} files, which are not supported.", remedy, code="unsupported-model"
-        )
-        if kind
-        else None
-    )
+    return InputError(message, remedy, code="unsupported-model")

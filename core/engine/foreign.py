@@ -15,6 +15,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from tplocal.core.checkpoint.matching import MISMATCH_REMEDY
 from tplocal.core.engine.batching import Uploader
 from tplocal.core.engine.group import Group
 from tplocal.core.engine.preflight import check_card
@@ -187,7 +188,7 @@ def _load(assignment: ForeignAssignment) -> Any:
     if unfilled := sorted([*findings["missing_keys"], *(entry[0] for entry in findings["mismatched_keys"])]):
         raise InputError(
             f"The checkpoint has no weights of the right shape for {unfilled[0]}.",
-            "config.json and the weights do not belong together. Download the model again.",
+            MISMATCH_REMEDY,
             code="bad-checkpoint",
         )
     if {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
