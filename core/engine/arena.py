@@ -51,15 +51,17 @@ def allocate_weights(model: ModelDescription, shard: Shard, dtype: torch.dtype, 
     kinds: dict[str, _Kind] = {}
     packed: dict[str, PackedWeight] = {}
     for prefix, weight in shard_weights(model, shard):
+        role = prefix + weight.role
         if isinstance(weight, PackedWeight):
-            packed[prefix + weight.role] = weight
-            kinds |= {prefix + role: (shape, getattr(torch, name)) for role, (shape, name) in weight.tensors().items()}
+            packed[role] = weight
+            for name, (shape, own_dtype) in weight.tensors().items():
+                kinds[f"{role}.{name}"] = shape, getattr(torch, own_dtype)
         else:
-            kinds[prefix + weight.role] = weight.shape, torch.float32 if weight.float32 else dtype
+            kinds[role] = weight.shape, torch.float32 if weight.float32 else dtype
     tensors = dict(zip(kinds, allocate(list(kinds.values()), device), strict=True))
 
     def matrix(role: str, weight: PackedWeight) -> PackedMatrix:
-        own = {name: tensors[f"{role}.{name}"] for name in (each.rpartition(".")[2] for each in weight.tensors())}
+        own = {name: tensors[f"{role}.{name}"] for name in weight.tensors()}
         return PackedMatrix(weight.packed.code, weight.shape[1], weight.group, weight.row_block, **own)
 
     return Weights(tensors, {role: matrix(role, weight) for role, weight in packed.items()})

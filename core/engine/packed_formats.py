@@ -45,8 +45,7 @@ class PackedModule:
         self._outputs, self._inputs = part.shape
         self.group = packed.group or self._inputs
         self._names = [f"{prefix}{part.name}.{suffix}" for suffix in stored_tensors(packed, *part.shape)]
-        # These formats have a row of the file for each input, and the others for each output.
-        self.by_inputs = packed.source in ("awq", "gptq", "gptq_v2")
+        self.by_inputs = packed.by_inputs
 
     def _read(self, name: str, rows: Span, columns: Span) -> Tensor:
         return self._reader.read(name, rows, columns).to(self._device, copy=True)

@@ -1,6 +1,5 @@
 """Checked access to a model's config.json."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,7 +36,7 @@ class Config:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < 1e30 or math.isnan(value):
+        if type(value) not in (int, float) or not 0 < value < 1e30:
             raise self.invalid(key, "a number above zero")
         return float(value)
 

@@ -50,6 +50,11 @@ class Packed(Struct, frozen=True, kw_only=True):
     def bits(self) -> int:
         return CODE_BITS[self.code]
 
+    @property
+    def by_inputs(self) -> bool:
+        """Whether the rows of its file run along the inputs. In the other formats there is one for each output."""
+        return self.source in ("awq", "gptq", "gptq_v2")
+
 
 class Projection(Struct, frozen=True):
     """One linear module of the checkpoint, as [outputs, inputs]. Without a cut, every rank has all of it."""

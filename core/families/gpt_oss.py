@@ -14,10 +14,8 @@ _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_p
 
 def describe_gpt_oss(config: Config) -> ModelDescription:
     config = config.with_defaults({"rope_parameters": _YARN})
-    if (config.get("swiglu_limit", SWIGLU_LIMIT), config.get("swiglu_alpha", SWIGLU_SLOPE)) != (
-        SWIGLU_LIMIT,
-        SWIGLU_SLOPE,
-    ):
+    limit, slope = config.get("swiglu_limit", SWIGLU_LIMIT), config.get("swiglu_alpha", SWIGLU_SLOPE)
+    if (limit, slope) != (SWIGLU_LIMIT, SWIGLU_SLOPE):
         raise NotNativeError("this variant of gpt-oss's activation")
     context, head_dim = config.count("max_position_embeddings", 131_072), config.count("head_dim", 64)
     bias, rope = config.flag("attention_bias", True), read_rope(config, head_dim, context, 150_000.0)

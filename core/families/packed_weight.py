@@ -40,7 +40,7 @@ class PackedWeight(Stack, frozen=True):
         return math.gcd(self.packed.row_block, *(edge for part in self.parts for edge in _edges(part)))
 
     def tensors(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        """The shape and the dtype of each, by role."""
+        """The shape and the dtype of each, by its field of `PackedMatrix`."""
         packed, (rows, inputs) = self.packed, self.shape
         groups = ceil_div(self.parts[0].shape[1] if packed.scattered else inputs, self.group)
         tensors: dict[str, tuple[tuple[int, ...], str]] = {
@@ -52,7 +52,7 @@ class PackedWeight(Stack, frozen=True):
         if packed.scattered:
             tensors["groups"] = ((self.experts * len(self.parts), inputs), "int32")
             tensors["tables"] = ((rows // math.gcd(CHUNK, *(part.local_shape[0] for part in self.parts)),), "int32")
-        return {f"{self.role}.{name}": tensor for name, tensor in tensors.items()}
+        return tensors
 
     def size_bytes(self, dtype_bytes: int) -> int:
         return sum(math.prod(shape) * ELEMENT_BYTES[dtype] for shape, dtype in self.tensors().values())
@@ -76,7 +76,7 @@ def stored_tensors(packed: Packed, outputs: int, inputs: int) -> dict[str, Expec
     packed_outputs, packed_inputs = ceil_div(outputs, per_word), ceil_div(inputs, per_word)
     if packed.source == "dense":
         return {"weight": Expected(((outputs, inputs),))}
-    if packed.source in ("awq", "gptq", "gptq_v2"):
+    if packed.by_inputs:
         return {
             "qweight": words(inputs, packed_outputs) if packed.source == "awq" else words(packed_inputs, outputs),
             "scales": Expected(((groups, outputs),)),

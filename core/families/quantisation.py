@@ -32,7 +32,7 @@ _AUTO_ROUND_SOURCES: dict[str, Source] = {
 
 @dataclass(frozen=True)
 class Scheme:
-    """Both functions take a module's full name. Where there are files, they say what is packed, and not `skips`."""
+    """Both functions take a module's full name. `skips` is asked only where there are no weight files to tell."""
 
     name: str
     packed: Callable[[str], Packed | None]
@@ -109,14 +109,19 @@ def _integer_code(bits: int, method: str) -> Code:
     return "int4" if bits == 4 else "int8"
 
 
+def _uniform(title: str, packed: Packed, exceptions: list[str]) -> Scheme:
+    """One format for all but the head, the modules that every rank holds whole, and the exceptions."""
+    listed = _lister(exceptions)
+    return Scheme(title, lambda name: packed, lambda name, each: _is_head(each) or not each.cut or listed(name))
+
+
 def _awq(settings: Config) -> Scheme:
     if (version := str(settings.get("version", settings.get("format", "gemm"))).lower()) != "gemm":
         raise unsupported_quantisation(f"AWQ in the {version[:20]} layout")
     if (bits := settings.count("bits", settings.get("w_bit", 4))) != 4:
         raise unsupported_quantisation(f"AWQ of {bits} bits")
     packed = Packed(code="int4", source="awq", group=_group(settings, settings.get("q_group_size", 128)), zeros=True)
-    listed = _lister(_names(settings, "modules_to_not_convert"))
-    return Scheme("AWQ int4", lambda name: packed, lambda name, each: _is_head(each) or not each.cut or listed(name))
+    return _uniform("AWQ int4", packed, _names(settings, "modules_to_not_convert"))
 
 
 def _gptq(settings: Config) -> Scheme:
@@ -189,8 +194,7 @@ def _fp8(settings: Config) -> Scheme:
     rows, group = _block(settings, "weight_block_size")
     source: Source = "bytes_inv" if group else "bytes"
     packed = Packed(code="fp8", source=source, group=group, row_block=rows, scale_dtype="float32")
-    listed = _lister(_names(settings, "modules_to_not_convert", "ignored_layers"))
-    return Scheme("FP8", lambda name: packed, lambda name, each: _is_head(each) or not each.cut or listed(name))
+    return _uniform("FP8", packed, _names(settings, "modules_to_not_convert", "ignored_layers"))
 
 
 def _compressed_tensors(settings: Config, model: Config) -> Scheme:

@@ -14,9 +14,8 @@ _FP4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
     """uint8 [rows, inputs] to int16 [rows, words]."""
     fields = functional.pad(codes, (0, -codes.shape[1] % CHUNK)).unflatten(1, (-1, 16 // bits, CHUNK * bits // 16))
-    halves: Tensor = (
-        fields if bits == 8 else fields[:, :, 0::2] | fields[:, :, 1::2] << 4
-    )  # each word's low and high byte
+    # Each word's low and high byte.
+    halves: Tensor = fields if bits == 8 else fields[:, :, 0::2] | fields[:, :, 1::2] << 4
     return halves.transpose(2, 3).contiguous().flatten(1).view(torch.int16)
 
 
@@ -61,6 +60,7 @@ def decode_rows(matrix: PackedMatrix, start: int, stop: int) -> Tensor:
 
 
 def _powers_of_two(exponents: Tensor) -> Tensor:
+    """2 ** (exponent - 127), in float32."""
     return (exponents.int() << 23).view(torch.float32)
 
 
@@ -68,7 +68,7 @@ def encode_heads(heads: Tensor) -> tuple[Tensor, Tensor]:
     """FP8 bytes, and for each head the exponent that brings its largest value to between 128 and 256."""
     values = heads.float()
     exponents = (values.abs().amax(dim=-1).view(torch.int32) >> 23).clamp_(8, 253) - 7
-    scaled = values * ((254 - exponents) << 23).view(torch.float32)[..., None]
+    scaled = values * _powers_of_two(254 - exponents)[..., None]
     return scaled.to(torch.float8_e4m3fn).view(torch.uint8), exponents.to(torch.uint8)
 
 
