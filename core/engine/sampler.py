@@ -58,7 +58,10 @@ class Sampler:
         counts.index_add_(0, generated, torch.full_like(generated, _GENERATED, dtype=torch.int32))
 
     def sample(self, logits: Tensor, rows: list[Row], guesses: Sequence[int] = ()) -> Tensor:
-        """One int32 token for each row. With guesses, the rows are one sequence's, and row i follows i of them."""
+        """One int32 token for each row.
+
+        With guesses, the rows are one sequence's, no more than `SAMPLING_ROWS`, and row i follows i of the guesses.
+        """
         if not any(row.sampling.penalised or row.steered or row.sampling.top_k > _SMALL_TOP_K for row in rows):
             return self.draw(logits, rows)
         groups = zip(logits.split(SAMPLING_ROWS), range(0, len(rows), SAMPLING_ROWS), strict=True)

@@ -19,6 +19,7 @@ class Cache:
         self._reuses_prefixes = capacity.reuses_prefixes
         self._windows = Windows(capacity) if capacity.window else None
         self._states = States(capacity) if capacity.states else None
+        # Unlike the history, these keep a prefix only at some points.
         self._fleeting = [part for part in (self._windows, self._states) if part]
 
     def usage(self) -> tuple[int, int]:
@@ -54,7 +55,7 @@ class Cache:
         lasting = sequence.request.lasting_tokens // PAGE_TOKENS
         kept = self._latest_point(sequence, min(point, lasting))
         for part in self._fleeting:
-            # Admitting must not evict it, and it must outlive the point that this sequence supersedes.
+            # `kept` must not be evicted by this admission, and must outlive `point`, which this sequence supersedes.
             part.refresh(sequence, kept)
             part.admit(sequence, point)
             part.refresh(sequence, kept)
@@ -75,11 +76,7 @@ class Cache:
             self._windows.slide(sequence)
             if not self._windows.room(sequence):
                 return False
-        if sequence.length > len(sequence.pages) * PAGE_TOKENS:
-            if not self._pool.available:
-                return False
-            sequence.pages.append(self._pool.take())
-        return True
+        return self._cover(sequence, sequence.length)
 
     def room(self, sequence: Sequence, budget: int) -> int:
         """The most tokens that its next piece may have."""
@@ -89,7 +86,11 @@ class Cache:
         """Room for guesses after its next token, if there is some to spare. They need one more page at most."""
         if self._windows and self._windows.room(sequence) <= guesses:
             return False
-        if sequence.length + guesses > len(sequence.pages) * PAGE_TOKENS:
+        return self._cover(sequence, sequence.length + guesses)
+
+    def _cover(self, sequence: Sequence, tokens: int) -> bool:
+        """Give it one more page if so many tokens need that. False if there is none."""
+        if tokens > len(sequence.pages) * PAGE_TOKENS:
             if not self._pool.available:
                 return False
             sequence.pages.append(self._pool.take())
