@@ -18,7 +18,7 @@ _DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 _synchronize = Group(0, 1, _DEVICE).synchronize
 
 
-def _load_seconds(folder: str) -> float | None:
+def load_file_seconds(folder: str) -> float | None:
     """None on a CPU, where it only maps the files."""
     if _DEVICE.type == "cpu" or not (files := sorted(Path(folder).glob("*.safetensors"))):
         return None
@@ -65,7 +65,7 @@ def _timed(model: Any, order: BaselineOrder) -> tuple[float, float]:
 
 
 def _baseline(order: BaselineOrder, dtype: str) -> Baseline:
-    load_seconds, model = _load_seconds(order.folder), _model(order, getattr(torch, dtype))
+    load_seconds, model = load_file_seconds(order.folder), _model(order, getattr(torch, dtype))
     _, *runs = (_timed(model, order) for _ in range(1 + order.workload.runs))
     rates, waits = zip(*runs, strict=True)
     return Baseline(dtype, _DEVICE.type == "cuda", statistics.median(rates), statistics.median(waits), load_seconds)

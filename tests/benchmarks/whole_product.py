@@ -19,12 +19,9 @@ from support.terminal import Terminal
 
 TPLOCAL = [sys.executable, "-m", "tplocal"]
 LOAD_FILE = """
-import sys, time, torch, safetensors.torch
-torch.zeros(1, device="cuda").cpu()
-began = time.perf_counter()
-weights = safetensors.torch.load_file(sys.argv[1], device="cuda")
-torch.cuda.synchronize()
-print(f"safetensors.load_file: {time.perf_counter() - began:.2f} s")
+import sys
+from tplocal.core.engine.baseline import load_file_seconds
+print(f"safetensors.load_file: {load_file_seconds(sys.argv[1]):.2f} s")
 """
 
 
@@ -61,7 +58,7 @@ def terminal(folder):
 
 
 def load_file(folder):
-    subprocess.run([sys.executable, "-c", LOAD_FILE, folder / "model.safetensors"], check=True)
+    subprocess.run([sys.executable, "-c", LOAD_FILE, folder], check=True)
 
 
 PARTS = {"cold": cold, "all": everything, "terminal": terminal, "safetensors": load_file}

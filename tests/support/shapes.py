@@ -26,14 +26,14 @@ def _shape(family, layers, hidden, channels, heads, kv_heads, vocabulary, contex
     }
 
 
-def _experts(count, channels):
-    return {"num_experts": count, "num_experts_per_tok": 8, "moe_intermediate_size": channels}
+def _built_in(name, without=None):
+    return {key: value for key, value in shape_config(name).items() if key != without} | {"torch_dtype": "bfloat16"}
 
 
 SHAPES = {
-    "SmolLM2-135M": _shape("llama", 30, 576, 1536, 9, 3, 49_152, 8192, tie_word_embeddings=True),
+    "SmolLM2-135M": _built_in("SmolLM2-135M"),
     "Llama-3.2-1B": _shape("llama", 16, 2048, 8192, 32, 8, 128_256, 131_072, tie_word_embeddings=True),
-    "Llama-3.1-8B": _shape("llama", 32, 4096, 14_336, 32, 8, 128_256, 131_072),
+    "Llama-3.1-8B": _built_in("Llama-3.1-8B"),
     "Llama-3.1-70B": _shape("llama", 80, 8192, 28_672, 64, 8, 128_256, 131_072),
     "Llama-2-70B": _shape("llama", 80, 8192, 28_672, 64, 8, 32_000, 4096),
     "Mistral-7B": _shape("mistral", 32, 4096, 14_336, 32, 8, 32_000, 32_768),
@@ -49,18 +49,20 @@ SHAPES = {
         4,
         151_936,
         32_768,
-        **_experts(64, 2560),
+        num_experts=64,
+        num_experts_per_tok=8,
+        moe_intermediate_size=2560,
         shared_expert_intermediate_size=20_480,
     ),
-    "Qwen3-30B-A3B": _shape("qwen3_moe", 48, 2048, 6144, 32, 4, 151_936, 40_960, **_experts(128, 768), head_dim=128),
+    "Qwen3-30B-A3B": _built_in("Qwen3-30B-A3B"),
     "Qwen3.5-27B": shape_config("Qwen3.5-27B"),
     "gemma-3-27b": _shape("gemma3_text", 62, 5376, 21_504, 32, 16, 262_208, 131_072, head_dim=128, sliding_window=1024),
     "gpt-oss-20b": _shape(
         "gpt_oss", 24, 2880, 2880, 64, 8, 201_088, 131_072, num_local_experts=32, num_experts_per_tok=4
     )
     | {"quantization_config": {"quant_method": "mxfp4"}},
-    "Qwen3-8B": _shape("qwen3", 36, 4096, 12_288, 32, 8, 151_936, 40_960),
-    "Qwen3-32B": _shape("qwen3", 64, 5120, 25_600, 64, 8, 151_936, 40_960),
+    "Qwen3-8B": _built_in("Qwen3-8B", without="head_dim"),
+    "Qwen3-32B": _built_in("Qwen3-32B", without="head_dim"),
 }
 
 
