@@ -43,6 +43,19 @@ class Conversation(Struct, kw_only=True):
     def title(self) -> str:
         return " ".join(self.exchanges[0].question[:400].split())[:100] if self.exchanges else ""
 
+    def ask(self, question: str, place: int) -> None:
+        """In place of the exchanges from there on, which become its other versions."""
+        others = [version for replaced in self.exchanges[place:] for version in replaced.versions()]
+        self.exchanges[place:] = [Exchange(question=question, others=others)]
+
+    def rotate_versions(self) -> None:
+        """The last exchange gives way to the one that it replaced, and becomes the oldest version."""
+        present = self.exchanges[-1]
+        if present.others:
+            *older, restored = present.others
+            restored.others = [*replace(present, others=[]).versions(), *older]
+            self.exchanges[-1] = restored
+
     def messages(self) -> list[dict[str, str]]:
         """The prompt for the last question."""
         messages = [{"role": "system", "content": self.system}] if self.system else []

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from tplocal.app.tui.run.screen import RunScreen
 
 
-# By then a launch has imported the API server, whose many objects no collection needs to visit.
+# By then a launch has imported the API server, whose many objects can be frozen out of garbage collection.
 _IMPORT_SECONDS = 4.0
 _PAINT_SECONDS = 0.05
 

@@ -1,7 +1,7 @@
 """Small modal questions."""
 
 from collections.abc import Callable
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, TypeVar
 
 from rich.text import Text
 from textual import on, work
@@ -38,6 +38,9 @@ class Dialog(ModalScreen[T | None]):
             return AwaitComplete()
         self._answered = True
         return super().dismiss(result)
+
+    def complain(self, text: str) -> None:
+        self.query_one(".complaint", Static).update(plain(text))
 
 
 class Confirm(Dialog[bool]):
@@ -82,10 +85,10 @@ class AskName(Dialog[str]):
             self._check(event.value.strip())
             self.dismiss(event.value.strip())
         except TplocalError as error:
-            self.query_one(".complaint", Static).update(plain(str(error)))
+            self.complain(str(error))
 
 
-class Choose(Dialog[T], Generic[T]):
+class Choose(Dialog[T]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("delete,d", "delete", show=False)]
 
     def __init__(
@@ -127,5 +130,5 @@ class Choose(Dialog[T], Generic[T]):
             try:
                 self._delete(choice)
             except TplocalError as error:
-                self.query_one(".complaint", Static).update(plain(str(error)))
+                self.complain(str(error))
             self._fill()

@@ -1,4 +1,4 @@
-"""Text boxes that a paste cannot fill with control characters. Textual runs its own handler after each of these."""
+"""Text boxes that a paste cannot fill with control characters. Textual's own handler then inserts the cleaned text."""
 
 from textual import events
 from textual.widgets import Input, TextArea

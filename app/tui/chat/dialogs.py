@@ -13,7 +13,6 @@ from textual.widgets import Button, Input, Label, Static
 
 from tplocal.app.conversations.conversation import Conversation
 from tplocal.app.conversations.store import ConversationFile, saved_paths
-from tplocal.app.literal import plain
 from tplocal.app.tui.dialogs import Choose, Dialog, titled
 from tplocal.app.tui.inputs import LiteralArea, LiteralInput
 from tplocal.core.errors import InputError
@@ -68,7 +67,7 @@ class ChatSettings(Dialog[tuple[str, dict[str, Any]]]):
                     parse_sampling(sampling, {})
             except (ValueError, InputError) as error:
                 reason = error if isinstance(error, InputError) else f"It takes a {'whole ' * (kind is int)}number."
-                self.query_one(".complaint", Static).update(plain(f"{label} cannot be {box.value}. {reason}"))
+                self.complain(f"{label} cannot be {box.value}. {reason}")
                 box.focus()
                 return
         self.dismiss((self.query_one(LiteralArea).text.strip(), sampling))

@@ -28,6 +28,7 @@ from tplocal.core.units import counted
 
 # A crash loses at most this much of a reply.
 _SAVE_SECONDS = 1.0
+_BUSY = "Wait for the reply, or stop it with Esc."
 _NEED_A_TURN = ("regenerate", "version", "edit", "copy", "fold", "export")
 
 
@@ -52,7 +53,7 @@ class ChatPanel(Vertical):
     def __init__(self, connect: Connect) -> None:
         super().__init__(classes="has-commands")
         self.connect = connect
-        self.file = ConversationFile()
+        self._file = ConversationFile()
         self._status = Status(model="")
         self._transcript, self._box = Transcript(), ChatInput()
         self._call: Call | None = None
@@ -68,7 +69,7 @@ class ChatPanel(Vertical):
 
     @property
     def _exchanges(self) -> list[Exchange]:
-        return self.file.conversation.exchanges
+        return self._file.conversation.exchanges
 
     @property
     def _page(self) -> Page:
@@ -94,15 +95,23 @@ class ChatPanel(Vertical):
         self._box.border_title = "Editing: Enter sends it, Esc cancels" if self._editing else None
 
     def _redraw_transcript(self) -> None:
-        system, last = self.file.conversation.system, len(self._exchanges) - 1
+        system, last = self._file.conversation.system, len(self._exchanges) - 1
         items: list[Note | Turn] = [Note(f"System: {system}", "dim italic")] if system else []
+        awaited = "…" if self._status.state == "ready" else "Waiting for the model…"
         for place, exchange in enumerate(self._exchanges):
             items += [note for before, note in self._notes if before == place]
-            under_way = self._call is not None and place == last
-            activity = "" if not under_way else "…" if self._status.state == "ready" else "Waiting for the model…"
-            unfolded = self._unfolded.get(place, under_way and not exchange.answer)
-            items.append(Turn(place, exchange, activity, unfolded, place == self._picked, place == last))
+            activity = awaited if self._is_under_way(place) else ""
+            items.append(
+                Turn(place, exchange, activity, self._is_unfolded(place), place == self._picked, place == last)
+            )
         self._transcript.show([*items, *(note for before, note in self._notes if before > last)])
+
+    def _is_under_way(self, place: int) -> bool:
+        return self._call is not None and place == len(self._exchanges) - 1
+
+    def _is_unfolded(self, place: int) -> bool:
+        """Unless the user has chosen, reasoning shows until the answer begins."""
+        return self._unfolded.get(place, self._is_under_way(place) and not self._exchanges[place].answer)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "cancel":
@@ -116,7 +125,7 @@ class ChatPanel(Vertical):
     @on(ChatInput.Sent)
     def _send(self, message: ChatInput.Sent) -> None:
         if self._call:
-            self._page.tell("Wait for the reply, or stop it with Esc.")
+            self._page.tell(_BUSY)
             self._box.put_back(message.text)
             return
         (place, draft), self._editing = self._editing or (len(self._exchanges), ""), None
@@ -126,13 +135,12 @@ class ChatPanel(Vertical):
     def _ask(self, question: str, place: int) -> None:
         """In place of the exchange there, if there is one."""
         if place < len(self._exchanges) - 1:
-            self._open(self.file.branch(place))
+            self._switch_to(self._file.branch(place))
             self._page.tell("This is now a branch. Ctrl+O has the conversation as it was.")
-        others = [version for replaced in self._exchanges[place:] for version in replaced.versions()]
-        self._exchanges[place:] = [Exchange(question=question, others=others)]
+        self._file.conversation.ask(question, place)
         self._picked, self._transcript.following = None, True
         self._unfolded.pop(place, None)
-        self._call = Call(self.connect, Ask(self.file.conversation.messages(), self.file.conversation.sampling))
+        self._call = Call(self.connect, Ask(self._file.conversation.messages(), self._file.conversation.sampling))
         self._changed()
         self._receive(self._call, self._exchanges[-1])
 
@@ -152,6 +160,12 @@ class ChatPanel(Vertical):
                     self._redraw()
                     await self._save()
                     saved_at = time.monotonic()
+        self._conclude(exchange, ending)
+        await self._save()
+        self._call = None
+        self._changed()
+
+    def _conclude(self, exchange: Exchange, ending: Answered) -> None:
         exchange.figures, exchange.finished = ending.figures, True
         if ending.problem:
             advice = ending.problem.remedy if self._status.state == "ready" else "Ctrl+R asks again once it runs."
@@ -160,13 +174,10 @@ class ChatPanel(Vertical):
             exchange.error = "The connection to the model was lost."
         if ending.left_out:
             exchange.figures += f" · the first {counted(ending.left_out, 'turn')} did not fit the context"
-        await self._save()
-        self._call = None
-        self._changed()
 
     async def _save(self) -> None:
         try:
-            await in_background(self.file.save)
+            await in_background(self._file.save)
             self._save_failed = False
         except InputError as error:
             if not self._save_failed:
@@ -176,14 +187,14 @@ class ChatPanel(Vertical):
     def on_unmount(self) -> None:
         if self._call:
             with suppress(InputError):
-                self.file.save()
+                self._file.save()
 
     def _changed(self) -> None:
         self._redraw()
         self.refresh_bindings()
 
-    def _open(self, file: ConversationFile) -> None:
-        self.file, self._notes, self._unfolded, self._picked, self._editing = file, [], {}, None, None
+    def _switch_to(self, file: ConversationFile) -> None:
+        self._file, self._notes, self._unfolded, self._picked, self._editing = file, [], {}, None, None
         self._transcript.following = True
         self._changed()
 
@@ -195,7 +206,7 @@ class ChatPanel(Vertical):
     async def _clicked(self, click: Transcript.Clicked) -> None:
         picked, self._picked = self._picked, click.place
         if not self.check_action(click.action, ()):
-            self._page.tell("Wait for the reply, or stop it with Esc.")
+            self._page.tell(_BUSY if self._call else "Send the edited question, or cancel it with Esc.")
         elif click.place < len(self._exchanges):
             await self.run_action(click.action)
         self._picked = picked if picked is not None and picked < len(self._exchanges) else None
@@ -211,17 +222,15 @@ class ChatPanel(Vertical):
         self._changed()
 
     def action_new(self) -> None:
-        self._open(self.file.branch(0))
+        self._switch_to(self._file.branch(0))
 
     def action_regenerate(self) -> None:
         self._ask(self._exchanges[self._target].question, self._target)
 
     async def action_version(self) -> None:
-        if (present := self._exchanges[-1]).others:
-            *others, self._exchanges[-1] = present.others
-            self._exchanges[-1].others = [*present.versions()[len(present.others) :], *others]
-            self._redraw()
-            await self._save()
+        self._file.conversation.rotate_versions()
+        self._redraw()
+        await self._save()
 
     def action_edit(self) -> None:
         self._editing = self._target, self._editing[1] if self._editing else self._box.text
@@ -234,8 +243,7 @@ class ChatPanel(Vertical):
         self._page.tell("Copied the reply.")
 
     def action_fold(self) -> None:
-        thinking = self._call is not None and not self._exchanges[self._target].answer
-        self._unfolded[self._target] = not self._unfolded.get(self._target, thinking)
+        self._unfolded[self._target] = not self._is_unfolded(self._target)
         self._redraw()
 
     def _pick(self, place: int) -> None:
@@ -258,8 +266,8 @@ class ChatPanel(Vertical):
 
     @work(exclusive=True, group="dialog")
     async def action_settings(self) -> None:
-        if chosen := await self.app.push_screen_wait(ChatSettings(self.file.conversation)):
-            self.file.conversation.system, self.file.conversation.sampling = chosen
+        if chosen := await self.app.push_screen_wait(ChatSettings(self._file.conversation)):
+            self._file.conversation.system, self._file.conversation.sampling = chosen
             self._redraw()
             await self._save()
 
@@ -267,16 +275,16 @@ class ChatPanel(Vertical):
     async def action_open(self) -> None:
         try:
             if path := await self.app.push_screen_wait(conversation_chooser(self._deleted)):
-                self._open(ConversationFile(path))
+                self._switch_to(ConversationFile(path))
         except InputError as error:
             self._page.complain(error)
 
     def _deleted(self, path: Path) -> None:
-        if path == self.file.path:
+        if path == self._file.path:
             self.action_new()
 
     def action_export(self) -> None:
         try:
-            self._page.tell(f"Exported to {self.file.export(Path()).absolute()}")
+            self._page.tell(f"Exported to {self._file.export(Path()).absolute()}")
         except InputError as error:
             self._page.complain(error)

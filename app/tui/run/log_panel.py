@@ -157,8 +157,8 @@ class LogPanel(Vertical):
         titled(self, f"Logs: {filters}" if filters else "Logs", "following" if self.view.following else "paused")
 
     def action_next_rank(self) -> None:
-        following = 0 if self._rank is None else self._rank + 1
-        self._rank = following if following < self.ranks else None
+        rank = 0 if self._rank is None else self._rank + 1
+        self._rank = rank if rank < self.ranks else None
         self._refilter()
 
     def action_next_level(self) -> None:

@@ -130,7 +130,7 @@ class RunScreen(Page):
         self.app.copy_to_clipboard(self.status.api_url)
         self.tell(f"Copied {self.status.api_url}")
 
-    def _confirm(self, question: str, verb: str, act: Callable[[], object]) -> None:
+    def _confirm(self, question: str, verb: str, act: Callable[[], None]) -> None:
         self.app.push_screen(Confirm(question, verb), lambda agreed: act() if agreed else None)
 
     def _stop(self) -> None:

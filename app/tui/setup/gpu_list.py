@@ -11,6 +11,7 @@ from textual.widgets import OptionList
 from tplocal.app.literal import plain
 from tplocal.app.tui.dialogs import titled
 from tplocal.app.tui.meters import bar, strain
+from tplocal.app.tui.setup.rows import Rows
 from tplocal.core.errors import InputError
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.hardware.picking import pick_gpus
@@ -18,7 +19,7 @@ from tplocal.core.settings import parse_settings
 from tplocal.core.units import GIB, counted, format_bytes, listed
 
 
-class GpuList(OptionList):
+class GpuList(Rows):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("space", "select", "Tick")]
 
     class Changed(Message):
@@ -48,11 +49,7 @@ class GpuList(OptionList):
             return
         ticked = self._ticked(machine)
         rows = [self._row(machine, gpu, gpu in ticked) for gpu in machine.gpus] or [_without_cards(machine)]
-        if len(rows) == self.option_count:
-            for place, row in enumerate(rows):
-                self.replace_option_prompt_at_index(place, row)
-        else:
-            self.set_options(rows)
+        self.set_rows(rows)
         self.can_focus = bool(machine.gpus)
         count = f"{len(set(ticked))} of {len(machine.gpus)} ticked" if ticked else "none ticked: the CPU"
         titled(self, "GPUs", count if machine.gpus else "")

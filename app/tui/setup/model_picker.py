@@ -17,6 +17,7 @@ from tplocal.app.tui.background import in_background
 from tplocal.app.tui.dialogs import titled
 from tplocal.app.tui.inputs import LiteralInput
 from tplocal.app.tui.setup.marks import Mark, mark
+from tplocal.app.tui.setup.rows import Rows
 from tplocal.core.checkpoint import catalog
 from tplocal.core.checkpoint.catalog import Entry
 from tplocal.core.checkpoint.resolve import EXAMPLE_MODEL
@@ -46,14 +47,14 @@ class ModelPicker(Vertical):
         self.model = ""  # the highlighted one
         self._pinned = False  # whether the user chose it, or it merely comes first
         self._box = LiteralInput(placeholder="Search, or type a hub id or a folder", compact=True, id="model")
-        self._list = OptionList(classes="rows")
+        self._list = Rows(classes="rows")
         self._list.can_focus = False
         self._at_hand: list[Entry] = []
         self._suggested = catalog.suggested()
         self._found: list[Entry] = []  # for the present text
         self._shown: list[Entry] = []
         self._marks: dict[str, Mark] = {}
-        self._fresh: set[str] = set()  # the other marks stay on screen until they are replaced
+        self._fresh: set[str] = set()  # marked for the present target; older marks show until they are replaced
         self._unmarked = asyncio.Event()
         self._target: tuple[Machine, Settings] | None = None
 
@@ -100,7 +101,7 @@ class ModelPicker(Vertical):
             self._found = await in_background(partial(catalog.in_folders, text))
             self._arrange()
         self._mark()
-        # A path is nobody else's business.
+        # What may be a path is never sent to the hub.
         if ask_hub and len(text) > 2 and text[0] not in "./~" and not exists(expanded(text.partition("/")[0])):
             await asyncio.sleep(_TYPING_SECONDS)
             self._found += await in_background(partial(catalog.on_the_hub, text))
@@ -112,7 +113,7 @@ class ModelPicker(Vertical):
 
     @work
     async def on_mount(self) -> None:
-        """One plan at a time, and none that is not on show: each competes with the keys for the interpreter."""
+        """Marks one entry at a time, and only those on show: each plan competes with the keys for the GIL."""
         while await self._unmarked.wait():
             wanted = self._shown if self._box.value.strip() else [*self._shown, *self._suggested]
             entry = next((each for each in wanted if each.source != "typed" and each.name not in self._fresh), None)
@@ -142,12 +143,7 @@ class ModelPicker(Vertical):
         for entry in self._entries():
             unique.setdefault(entry.name, entry)
         self._shown = list(unique.values())
-        rows = [self._row(entry) for entry in self._shown]
-        if len(rows) == self._list.option_count:
-            for place, row in enumerate(rows):
-                self._list.replace_option_prompt_at_index(place, row)
-        else:
-            self._list.set_options(rows)
+        self._list.set_rows([self._row(entry) for entry in self._shown])
         names = list(unique)
         if self._pinned and self.model in names:
             self._highlight(names.index(self.model))
