@@ -1,4 +1,4 @@
-"""Small modal questions."""
+"""Small modal questions, and the titles and lists that panels share with them."""
 
 from collections.abc import Callable
 from typing import ClassVar, TypeVar
@@ -26,6 +26,15 @@ def titled(widget: W, title: str, subtitle: str = "") -> W:
     # Textual reads a title that is a string as markup.
     widget.border_title, widget.border_subtitle = plain(title) or None, plain(subtitle) or None
     return widget
+
+
+def set_rows(options: OptionList, rows: list[Text]) -> None:
+    """In place if there are as many as before, which keeps the highlight and the scrolling."""
+    if len(rows) == options.option_count:
+        for place, row in enumerate(rows):
+            options.replace_option_prompt_at_index(place, row)
+    else:
+        options.set_options(rows)
 
 
 class Dialog(ModalScreen[T | None]):

@@ -9,9 +9,8 @@ from textual.message import Message
 from textual.widgets import OptionList
 
 from tplocal.app.literal import plain
-from tplocal.app.tui.dialogs import titled
+from tplocal.app.tui.dialogs import set_rows, titled
 from tplocal.app.tui.meters import bar, strain
-from tplocal.app.tui.setup.rows import Rows
 from tplocal.core.errors import InputError
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.hardware.picking import pick_gpus
@@ -19,7 +18,7 @@ from tplocal.core.settings import parse_settings
 from tplocal.core.units import GIB, counted, format_bytes, listed
 
 
-class GpuList(Rows):
+class GpuList(OptionList):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("space", "select", "Tick")]
 
     class Changed(Message):
@@ -49,7 +48,7 @@ class GpuList(Rows):
             return
         ticked = self._ticked(machine)
         rows = [self._row(machine, gpu, gpu in ticked) for gpu in machine.gpus] or [_without_cards(machine)]
-        self.set_rows(rows)
+        set_rows(self, rows)
         self.can_focus = bool(machine.gpus)
         count = f"{len(set(ticked))} of {len(machine.gpus)} ticked" if ticked else "none ticked: the CPU"
         titled(self, "GPUs", count if machine.gpus else "")

@@ -14,10 +14,9 @@ from textual.widgets import Input, OptionList
 
 from tplocal.app.literal import plain
 from tplocal.app.tui.background import in_background
-from tplocal.app.tui.dialogs import titled
+from tplocal.app.tui.dialogs import set_rows, titled
 from tplocal.app.tui.inputs import LiteralInput
 from tplocal.app.tui.setup.marks import Mark, mark
-from tplocal.app.tui.setup.rows import Rows
 from tplocal.core.checkpoint import catalog
 from tplocal.core.checkpoint.catalog import Entry
 from tplocal.core.checkpoint.resolve import EXAMPLE_MODEL
@@ -47,7 +46,7 @@ class ModelPicker(Vertical):
         self.model = ""  # the highlighted one
         self._pinned = False  # whether the user chose it, or it merely comes first
         self._box = LiteralInput(placeholder="Search, or type a hub id or a folder", compact=True, id="model")
-        self._list = Rows(classes="rows")
+        self._list = OptionList(classes="rows")
         self._list.can_focus = False
         self._at_hand: list[Entry] = []
         self._suggested = catalog.suggested()
@@ -143,7 +142,7 @@ class ModelPicker(Vertical):
         for entry in self._entries():
             unique.setdefault(entry.name, entry)
         self._shown = list(unique.values())
-        self._list.set_rows([self._row(entry) for entry in self._shown])
+        set_rows(self._list, [self._row(entry) for entry in self._shown])
         names = list(unique)
         if self._pinned and self.model in names:
             self._highlight(names.index(self.model))
