@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -38,9 +38,25 @@ class Function(Struct, kw_only=True):
     strict: bool | None = None
 
     def for_template(self) -> Json:
-        described = {"name": self.name, "description": self.description or ""}
-        described_in_full: Json = {**described, "parameters": self.parameters or {"type": "object", "properties": {}}}
-        return described_in_full | ({"strict": True} if self.strict else {})
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        described: Json = {"name": self.name, "description": self.description or "", "parameters": parameters}
+        return described | ({"strict": True} if self.strict else {})
+
+
+class _Schema(Struct):
+    schema: Json | None = None
+
+
+class Format(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+    schema: Json | None = None  # where the Responses API and llama.cpp have it
+
+    def enforced(self) -> Json | None:
+        schema = self.json_schema.schema if self.json_schema else self.schema
+        if self.type == "json_schema" and schema is None:
+            raise InputError("A format of the type json_schema needs a schema.")
+        return None if self.type == "text" else {"type": "object"} if schema is None else schema
 
 
 def tool_call(call_id: str, name: str, arguments: Any) -> Json:

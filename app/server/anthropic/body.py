@@ -6,9 +6,17 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tplocal.app.server.bodies import Generating, Json, convert
-from tplocal.app.server.conversation import Content, Function, TextPart, choose_tools, text_of, tidied, tool_call
+from tplocal.app.server.conversation import (
+    Content,
+    Format,
+    Function,
+    TextPart,
+    choose_tools,
+    text_of,
+    tidied,
+    tool_call,
+)
 from tplocal.app.server.errors import unsupported
-from tplocal.app.server.openai.chat_body import Format
 from tplocal.core.errors import InputError
 from tplocal.core.text.chat_request import ChatRequest
 
@@ -74,7 +82,7 @@ class MessagesBody(Generating, kw_only=True):
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
-    output_format: Format | None = None  # its earlier place
+    output_format: Format | None = None  # where older clients put output_config.format
     chat_template_kwargs: Json | None = None
 
     def sampling(self) -> Json:

@@ -1,16 +1,14 @@
 """POST /v1/chat/completions"""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 
 from fastapi import Request, Response
 
 from tplocal.app.server.bodies import Json
 from tplocal.app.server.http import Call, new_id
 from tplocal.app.server.openai.chat_body import ChatBody
-from tplocal.app.server.openai.choices import Envelope, token_text
+from tplocal.app.server.openai.choices import Envelope, token_logprobs
 from tplocal.app.server.replies import Reply, interleaved, start_replies
-from tplocal.core.messages import Choice
-from tplocal.core.text.codec import Codec
 from tplocal.core.text.parts import Part, joined
 
 
@@ -72,16 +70,3 @@ async def _message(reply: Reply) -> Json:
         else:
             message |= {"content": message["content"] + text} if kind == "text" else _reasoning(text)
     return message | {"content": message["content"] or None} if "tool_calls" in message else message
-
-
-def token_logprobs(codec: Codec, choices: Sequence[Choice]) -> list[Json]:
-    token_bytes = codec.vocabulary().token_bytes
-
-    def entry(token: int, logprob: float | None) -> Json:
-        return {"token": token_text(data := token_bytes(token)), "logprob": logprob, "bytes": list(data)}
-
-    return [
-        entry(choice.token, choice.logprob) | {"top_logprobs": [entry(*pair) for pair in choice.likeliest]}
-        for choice in choices
-        if choice.token not in codec.stop_tokens
-    ]

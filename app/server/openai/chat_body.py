@@ -7,6 +7,7 @@ from msgspec import Struct
 from tplocal.app.server.bodies import Generating, Json
 from tplocal.app.server.conversation import (
     Content,
+    Format,
     Function,
     choose_tools,
     effort_variables,
@@ -74,22 +75,6 @@ class _ToolChoice(_Tool):
     allowed_tools: _AllowedTools | None = None
 
 
-class _Schema(Struct):
-    schema: Json | None = None
-
-
-class Format(Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _Schema | None = None
-    schema: Json | None = None  # where the Responses API and llama.cpp have it
-
-    def enforced(self) -> Json | None:
-        schema = self.json_schema.schema if self.json_schema else self.schema
-        if self.type == "json_schema" and schema is None:
-            raise InputError("A format of the type json_schema needs a schema.")
-        return None if self.type == "text" else {"type": "object"} if schema is None else schema
-
-
 class ChatBody(ChoicesBody, kw_only=True):
     refused = Generating.refused | {
         "audio": (),
@@ -114,7 +99,7 @@ class ChatBody(ChoicesBody, kw_only=True):
 
     def sampling(self) -> Json:
         limit = {} if self.max_completion_tokens is None else {"max_tokens": self.max_completion_tokens}
-        return super().sampling() | limit | {"logprobs": self.top_logprobs or 0 if self.logprobs else None}
+        return super().sampling() | limit | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
 
     def request(self) -> ChatRequest:
         tools, choice = [tool.for_template() for tool in self.tools or ()], self.tool_choice or "auto"

@@ -1,4 +1,4 @@
-"""What chat completions and completions share: options, the envelope, usage, and the end of a stream."""
+"""What OpenAI's endpoints share: options, the envelope, usage, the end of a stream, and log-probabilities."""
 
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -11,6 +11,8 @@ from tplocal.app.server.bodies import Generating, Json
 from tplocal.app.server.errors import http_error, openai_error
 from tplocal.app.server.http import Call, event, event_stream, json_response, new_id
 from tplocal.core.errors import TplocalError
+from tplocal.core.messages import Choice
+from tplocal.core.text.codec import Codec
 
 TopCount = Annotated[int, Meta(ge=0, le=20)]
 
@@ -79,3 +81,16 @@ def token_text(data: bytes) -> str:
         return data.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def token_logprobs(codec: Codec, choices: Sequence[Choice]) -> list[Json]:
+    token_bytes = codec.vocabulary().token_bytes
+
+    def entry(token: int, logprob: float | None) -> Json:
+        return {"token": token_text(data := token_bytes(token)), "logprob": logprob, "bytes": list(data)}
+
+    return [
+        entry(choice.token, choice.logprob) | {"top_logprobs": [entry(*pair) for pair in choice.likeliest]}
+        for choice in choices
+        if choice.token not in codec.stop_tokens
+    ]

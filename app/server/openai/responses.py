@@ -9,7 +9,7 @@ from fastapi import Request, Response
 from tplocal.app.server.bodies import Json
 from tplocal.app.server.errors import http_error
 from tplocal.app.server.http import Call, event, event_stream, json_response, new_id
-from tplocal.app.server.openai.chat import token_logprobs
+from tplocal.app.server.openai.choices import token_logprobs
 from tplocal.app.server.openai.responses_body import ResponsesBody
 from tplocal.app.server.replies import Reply, start_replies
 from tplocal.core.errors import TplocalError

@@ -8,6 +8,7 @@ from msgspec import Struct
 from tplocal.app.server.bodies import Generating, Json, convert
 from tplocal.app.server.conversation import (
     Content,
+    Format,
     Function,
     TextPart,
     ToolName,
@@ -18,7 +19,6 @@ from tplocal.app.server.conversation import (
     tool_call,
 )
 from tplocal.app.server.errors import unsupported
-from tplocal.app.server.openai.chat_body import Format
 from tplocal.app.server.openai.choices import TopCount
 from tplocal.core.text.chat_request import ChatRequest
 
@@ -81,7 +81,7 @@ class ResponsesBody(Generating, kw_only=True):
         return bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or ())
 
     def sampling(self) -> Json:
-        logprobs = self.top_logprobs or 0 if self.wants_logprobs else None
+        logprobs = (self.top_logprobs or 0) if self.wants_logprobs else None
         return super().sampling() | {"max_tokens": self.max_output_tokens, "logprobs": logprobs}
 
     def functions(self) -> Iterator[tuple[Json, Json]]:
