@@ -18,7 +18,7 @@ from tplocal.core.events import Event, LogLine, Notice
 from tplocal.core.hardware.discovery import discover
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.hardware.picking import pick_gpus
-from tplocal.core.hardware.torch_build import build_problems, can_run, installed_cuda
+from tplocal.core.hardware.torch_build import build_choice, build_problems, can_run, installed_cuda
 from tplocal.core.session import Session
 from tplocal.core.settings import Settings
 from tplocal.core.units import GIB, counted, format_bytes
@@ -53,7 +53,9 @@ class Checkup:
 def check_up(settings: Settings) -> Checkup:
     machine = discover()
     gpus = pick_gpus(machine, settings)
-    checkup = Checkup(dict(_facts(machine)))
+    checkup = Checkup(dict(machine_facts(machine)))
+    if not any(problem.code in ("driver-broken", "gpus-hidden") for problem in machine.problems):
+        checkup.facts["Torch build"] = build_choice(machine)
     checkup.problems += [*(machine.problems if settings.gpus != "cpu" else ()), *build_problems(machine, gpus)]
     if checkup.ok:
         _try_a_launch(checkup, machine, gpus, settings)
@@ -78,7 +80,7 @@ def _free_cache_bytes() -> int:
     ).free
 
 
-def _facts(machine: Machine) -> Iterator[tuple[str, str]]:
+def machine_facts(machine: Machine) -> Iterator[tuple[str, str]]:
     cuda = installed_cuda()
     yield "System", f"Linux {platform.release()} {platform.machine()}, Python {platform.python_version()}"
     yield "Packages", ", ".join(map(_version, _PACKAGES))
@@ -137,7 +139,7 @@ def _try_a_launch(checkup: Checkup, machine: Machine, gpus: list[Gpu], settings:
     # What failed before is forgotten, so that a mended board gets its fast transport back.
     afresh = replace(machine, transports={})
     with shape_folder("probe") as folder:
-        probe = replace(settings, model=str(folder), tp=tp, context=64, cache=64, max_batch=1)
+        probe = replace(settings, model=str(folder), tp=tp, context=64, cache=64, max_batch=1, interface=None)
         session = Session(probe, listen, random_weights=True, machine=lambda: afresh)
         try:
             session.start()

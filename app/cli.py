@@ -5,22 +5,27 @@ from typing import Annotated
 
 import typer
 
-from tplocal.app.commands import bench, chat, doctor, instances, machine, plan, profile, serve
-from tplocal.app.options import MachineName, Options, machine_from, settings_from, with_options
+from tplocal.app.commands import bench, chat, doctor, instances, machine, plan, profile, selftest, serve, service
+from tplocal.app.options import MODEL, PROFILE, MachineName, Options, machine_from, settings_from, with_options
 from tplocal.app.terminal_app import run_terminal_app
 from tplocal.core.errors import InputError
 
 app = typer.Typer(
-    add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    # Rich's help takes twice as long as the plain one.
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.command("chat")(chat.chat)
 app.command("serve")(serve.serve)
 app.command("plan")(plan.plan)
+app.command("service")(service.service)
 app.command("ps")(instances.ps)
 app.command("attach")(instances.attach)
 app.command("stop")(instances.stop)
 app.command("doctor")(doctor.doctor)
 app.command("bench")(bench.bench)
+app.command("selftest")(selftest.selftest)
 app.add_typer(profile.app, name="profile")
 app.add_typer(machine.app, name="machine")
 
@@ -30,10 +35,9 @@ app.add_typer(machine.app, name="machine")
 def root(
     invocation: typer.Context,
     options: Options,
-    model: Annotated[str | None, typer.Option(help="A hub id or a folder.")] = None,
+    model: Annotated[str | None, typer.Option("--model", metavar="MODEL", **MODEL)] = None,
     profile_name: Annotated[
-        str | None,
-        typer.Option("--profile", metavar="NAME_OR_FILE", help="Launch this profile and serve it, headless."),
+        str | None, typer.Option("--profile", help="Launch this profile and serve it, headless.", **PROFILE)
     ] = None,
     start: Annotated[bool, typer.Option("--start", help="Launch at once and open the chat.")] = False,
     machine_name: MachineName = None,

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from tplocal.app.wording import download_status, launch_summary, problem_text
 from tplocal.core.errors import TplocalError
-from tplocal.core.events import DownloadProgress, Event, Listener, LogLine, Notice, Planned, RankProgress
+from tplocal.core.events import DownloadProgress, Event, Listener, LogLine, Notice, Planned, RankProgress, StateChanged
 from tplocal.core.messages import Phase
 from tplocal.core.plan.plan import Plan
 from tplocal.core.session import Session
@@ -49,6 +49,8 @@ class ProgressPrinter:
                 say(launch_summary(plan))
             case Notice(problem):
                 say(problem_text(problem))
+            case StateChanged("asleep") if self._rank_logs:
+                say("Idle, so the memory is given back. The next request launches the model again.")
             case DownloadProgress():
                 self._print_download(event)
             case RankProgress(rank, _, phase) if self._phases.get(rank) != phase:

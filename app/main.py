@@ -18,7 +18,7 @@ def _request_stop(number: int, frame: object) -> NoReturn:
 
 
 def _run() -> None:
-    if sys.argv[1:]:
+    if sys.argv[1:] or "_TPLOCAL_COMPLETE" in os.environ:  # a shell asks for completions through the variable
         from tplocal.app.cli import app
 
         app(prog_name="tplocal")
@@ -39,8 +39,8 @@ def main() -> None:
     try:
         _run()
     except _StopRequested as stop:
-        # For these two commands, 0 is a verdict.
-        sys.exit(128 + stop.args[0] if sys.argv[1:2] in (["doctor"], ["plan"]) else 0)
+        # For these commands, 0 is a verdict.
+        sys.exit(128 + stop.args[0] if sys.argv[1:2] in (["doctor"], ["plan"], ["selftest"]) else 0)
     except StoppedError:
         pass
     except TplocalError as error:

@@ -49,8 +49,10 @@ class PlainChat:
 
     def answer(self, question: str) -> Generation:
         turn = {"role": "user", "content": question}
-        generation = self._session.requests.converse([*self._history, turn], self._sampling)
-        parser = ReplyParser(generation.prompt_end, self._session.requests.codec.tool_format)
+        with self._session.in_use():
+            requests = self._session.wait_until_ready()
+            generation = requests.converse([*self._history, turn], self._sampling)
+        parser = ReplyParser(generation.prompt_end, requests.codec.tool_format)
         pieces: list[str] = []
 
         def show(reasoning: str, text: str) -> None:
@@ -109,5 +111,9 @@ class PlainChat:
             elif question:
                 try:
                     say(f"[{reply_figures(self.answer(question))}]")
-                except InputError as error:
+                except KeyboardInterrupt:  # while the model wakes
+                    say("")
+                except TplocalError as error:
+                    if not isinstance(error, InputError) and self._session.state != "asleep":
+                        raise
                     print_failure(error)

@@ -14,7 +14,8 @@ from tplocal.app.literal import plain, problem_view
 from tplocal.app.wording import device_name, devices
 from tplocal.core.plan.findings import shortfall
 from tplocal.core.plan.layout import Layout, RankPlan
-from tplocal.core.plan.plan import Need, Plan
+from tplocal.core.plan.need import Need
+from tplocal.core.plan.plan import Plan
 from tplocal.core.text.printable import printable
 from tplocal.core.units import format_bytes, format_parameters
 
@@ -59,7 +60,7 @@ def _verdict(plan: Plan) -> Text:
     where = "" if plan.machine.local else f" {printable(plan.machine.name)}"
     verdict = (f"Fits{where}", "bold green") if plan.fits else (f"Does not fit{where}", "bold red")
     how = "the compatibility runner" if layout.layerwise else f"TP {layout.tp}"
-    text = Text.assemble(text, verdict, f": {how} on {devices(layout)} ({plan.reason})")
+    text = Text.assemble(text, verdict, f": {how} on {devices(plan)} ({plan.reason})")
     if plan.fits:
         text.append(f"\nContext {layout.context:,} tokens, cache {layout.capacity.cache_tokens:,} tokens, ")
         text.append(f"{_speed(layout)} tok/s predicted")

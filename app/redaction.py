@@ -6,6 +6,7 @@ import re
 import socket
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 _SECRET_VARIABLE = re.compile(r"TOKEN|KEY|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _PUBLIC_HOSTS = r"(?:huggingface\.co|download\.pytorch\.org|pytorch\.org|localhost|127\.0\.0\.1)(?![\w.@-])"
@@ -21,6 +22,15 @@ _PATTERNS = (
     (r"[\w.-]+(:\d+:\d+ \[\d+\])", r"<host>\1"),
     (r"\b((?:GPU|MIG)-[0-9a-f]{4})[0-9a-f-]{8,}", r"\1"),
 )
+
+
+def redact_all(data: Any) -> Any:
+    """Every text in nested lists and dictionaries. Of the keys, only a MIG slice's needs it."""
+    if isinstance(data, dict):
+        return {redact(key) if key.startswith("MIG-") else key: redact_all(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return list(map(redact_all, data))
+    return redact(data) if isinstance(data, str) else data
 
 
 def redact(text: str) -> str:

@@ -13,15 +13,23 @@ def device_name(gpu: Gpu | None) -> str:
     return f"GPU {gpu.index} {gpu.short_name}" if gpu else "CPU"
 
 
-def devices(layout: Layout) -> str:
-    indices = list(dict.fromkeys(gpu.index for gpu in layout.gpus))
+def devices(plan: Plan) -> str:
+    if plan.machine.others and not plan.layout.gpus:
+        return f"the CPUs of {len(plan.machine.hosts)} hosts"
+    own = [_devices_on(plan.layout, place) for place in range(len(plan.machine.hosts))]
+    others = (f"{each} of {other.name}" for each, other in zip(own[1:], plan.machine.others, strict=True))
+    return " and ".join([own[0], *others])
+
+
+def _devices_on(layout: Layout, place: int) -> str:
+    indices = list(dict.fromkeys(rank.gpu.index for rank in layout.ranks if rank.gpu and rank.host == place))
     return f"GPU{'s' if len(indices) > 1 else ''} {listed(indices)}" if indices else "the CPU"
 
 
 def layout_summary(plan: Plan) -> str:
     layout = plan.layout
     ranks = counted(1 if layout.layerwise else layout.tp, "rank")
-    return f"{ranks} on {devices(layout)}, {plan.precision}, context {layout.context:,}"
+    return f"{ranks} on {devices(plan)}, {plan.precision}, context {layout.context:,}"
 
 
 def launch_summary(plan: Plan) -> str:

@@ -33,12 +33,12 @@ _GRAMMAR_THREADS = 32
 
 
 class Dispatcher:
-    def __init__(self, plan: Plan, codec: Codec, emit: Listener) -> None:
+    def __init__(self, plan: Plan, codec: Codec, emit: Listener, tally: Tally) -> None:
         self.plan = plan
         self.codec = codec
         self.load = Load(0, 0, 0, plan.layout.capacity.pages - 1, 0)
         self.healthy = True  # False from the first sign of trouble, before its cause is known
-        self.tally = Tally()
+        self.tally = tally
         self._emit = emit
         self._leader: RankProcess | None = None
         self._ids = itertools.count()

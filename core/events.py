@@ -10,7 +10,7 @@ from tplocal.core.errors import Problem, TplocalError
 from tplocal.core.messages import Load, Phase
 from tplocal.core.plan.plan import Plan
 
-State = Literal["new", "planning", "downloading", "starting", "ready", "failed", "stopped"]
+State = Literal["new", "planning", "downloading", "starting", "ready", "asleep", "failed", "stopped"]
 Level = Literal["info", "warning", "error"]
 
 

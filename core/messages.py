@@ -27,6 +27,18 @@ class DraftModel(Struct):
     tensors: dict[str, StoredTensor] | None
 
 
+class SharedStore(Struct, frozen=True):
+    """A part of torchrun's store."""
+
+    address: str
+    port: int
+    prefix: str
+
+
+# Where ranks find each other. On one host it is an inherited file.
+Rendezvous = int | SharedStore
+
+
 class Assignment(Struct, kw_only=True, tag=True):
     """A rank's first message."""
 
@@ -42,7 +54,7 @@ class Assignment(Struct, kw_only=True, tag=True):
     scratch_bytes: int
     pinned_memory: bool
     nccl: bool  # otherwise gloo
-    rendezvous_fd: int
+    rendezvous: Rendezvous
     step_fds: list[int]  # rank 0 has one for each other rank, and those have one for rank 0
     draft: DraftModel | None = None  # rank 0 holds it whole
     cores: list[int] = []  # those of its card's NUMA node, or none to run anywhere

@@ -1,6 +1,5 @@
 """A rank's entry point: `python -P -m tplocal.core.rank LAUNCHER_PID CONTROL_FD STACK_FD`."""
 
-import ctypes
 import faulthandler
 import gc
 import logging
@@ -14,16 +13,8 @@ from typing import NoReturn
 
 from tplocal.core.errors import TplocalError
 from tplocal.core.launch.channel import Channel, PeerGoneError
+from tplocal.core.launch.parent import end_with_parent
 from tplocal.core.messages import AnyAssignment, Assignment, Command, Crash, ForeignAssignment, Order, Progress
-
-_PR_SET_PDEATHSIG = 1
-
-
-def _die_with(launcher_pid: int) -> None:
-    """The kernel delivers this signal even to a rank that is stopped or stuck in native code."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != launcher_pid:
-        os._exit(1)
 
 
 def _serve(assignment: AnyAssignment, launcher: Channel[Command]) -> NoReturn:
@@ -70,7 +61,7 @@ def _crash(error: BaseException) -> Crash:
 
 def main() -> NoReturn:
     launcher_pid, control_fd, stack_fd = map(int, sys.argv[1:])
-    _die_with(launcher_pid)
+    end_with_parent(launcher_pid, signal.SIGKILL)  # which reaches even a rank that is stopped or in native code
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, stack_fd)
     logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(message)s", force=True)

@@ -3,23 +3,29 @@
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.checkpoint.resolve import reopened, resolve
+from tplocal.core.demand import Demand
 from tplocal.core.dispatch import Dispatcher
 from tplocal.core.errors import InputError, MachineError, Problem, StoppedError, TplocalError
 from tplocal.core.events import DownloadProgress, Event, Listener, Notice, Planned, State, StateChanged
 from tplocal.core.hardware.discovery import discover
 from tplocal.core.hardware.machine import Machine
 from tplocal.core.launch.fallbacks import with_fallbacks
+from tplocal.core.launch.hosts import Hosts
 from tplocal.core.launch.logfile import LogFile
 from tplocal.core.launch.supervisor import Supervisor
 from tplocal.core.plan.plan import Plan
 from tplocal.core.plan.planner import make_plan
 from tplocal.core.settings import Settings
+from tplocal.core.tally import Tally
 from tplocal.core.text.codec import Codec, given_template
+
+_POLL_SECONDS = 0.1
 
 
 class Session:
@@ -44,10 +50,14 @@ class Session:
         self._random_weights = random_weights
         self._log = LogFile()
         self._noticed: set[Problem] = set()
+        self._hosts = Hosts()
+        self._tally = Tally()
         self._dispatcher: Dispatcher | None = None
+        self._last_ready: Dispatcher | None = None
+        self._cannot_wake: TplocalError | None = None
         self._stop = threading.Event()
-        self._state_lock = threading.RLock()
-        self._settled = threading.Event()  # ready, or ended
+        self._changed = threading.Condition()  # guards the state
+        self._demand = Demand(settings.idle_timeout, self._changed)
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tplocal-session", daemon=True)
 
@@ -56,21 +66,45 @@ class Session:
         return self._log.path
 
     @property
-    def requests(self) -> Dispatcher:
-        """Raises the reason if the model is not ready."""
-        if self.state == "ready" and self._dispatcher:
-            return self._dispatcher
+    def latest(self) -> Dispatcher:
+        """As `requests`, but a model that is asleep or waking gives its last dispatcher, which only describes it."""
         if self.state in ("failed", "stopped"):
             raise self.failure or StoppedError()
-        raise InputError("The model is still starting.", "Try again when /health answers 200.", code="not-ready")
+        if not self._last_ready:
+            raise _not_ready()
+        return self._last_ready
+
+    @property
+    def requests(self) -> Dispatcher:
+        """Raises the reason if the model is not ready."""
+        state, dispatcher = self.state, self.latest
+        if state == "asleep":
+            raise InputError("The model was idle and is unloaded. The next request launches it again.", code="asleep")
+        if state != "ready":
+            raise _not_ready()
+        return dispatcher
 
     def start(self) -> None:
         """Returns at once."""
         self._thread.start()
 
-    def wait_until_ready(self) -> Dispatcher:
-        self._settled.wait()
-        return self.requests
+    def in_use(self) -> AbstractContextManager[None]:
+        """Keeps the model from falling asleep. Once submitted, a request does that by itself."""
+        return self._demand.held()
+
+    def wait_until_ready(self, gave_up: Callable[[], bool] = lambda: False) -> Dispatcher:
+        """Wakes a model that is asleep."""
+        with self.in_use(), self._changed:
+            earlier_refusal = self._cannot_wake
+            while self.state not in ("ready", "failed", "stopped"):
+                if self._cannot_wake and self._cannot_wake is not earlier_refusal:
+                    raise self._cannot_wake
+                if gave_up():
+                    raise StoppedError
+                if self.state == "asleep":
+                    self._demand.wake_call.set()
+                self._changed.wait(_POLL_SECONDS)
+            return self.requests
 
     def wait_until_ended(self) -> None:
         self._ended.wait()
@@ -80,11 +114,11 @@ class Session:
     def stop(self) -> None:
         """When this returns, no rank is left."""
         self._stop.set()
-        with self._state_lock:
+        with self._changed:
             # There are no ranks yet, and the thread may be waiting on the network, so it is left to notice by itself.
             if self.state in ("new", "planning", "downloading"):
+                self._hosts.leave(None)
                 self._enter("stopped")
-                self._settled.set()
                 self._ended.set()
         if threading.current_thread() is not self._thread:
             self._ended.wait()
@@ -106,52 +140,34 @@ class Session:
         if self.failure and self.log_path and (self._dispatcher or self.failure.evidence):
             self.failure.log_path = str(self.log_path)
         try:
+            self._hosts.leave(self.failure)
             self._enter("failed" if self.failure else "stopped")
         finally:
             if self._dispatcher:
                 self._dispatcher.end(self.failure or StoppedError())
             self._log.close()
-            self._settled.set()
             self._ended.set()
 
     def _launch(self) -> None:
         self._enter("planning")
+        if self.settings.interface:
+            from tplocal.core.hosts.pool import gather_hosts
+
+            self._hosts = gather_hosts(self.settings.interface, self._stop)
         checkpoint = resolve(self.settings.model, self.settings.used_draft)
-        for each in checkpoint.with_draft:
-            if each.tensors is None and not self._random_weights:
-                raise InputError(
-                    f"{each.folder} has a config but no weights.",
-                    "Download the weights into it, or give the model's hub id.",
-                    code="bad-checkpoint",
-                )
+        if not self._random_weights:
+            checkpoint.require_weights()
         template = self.settings.chat_template and given_template(self.settings.chat_template)
         plan = self._plan(checkpoint)
-        if incomplete := [each for each in checkpoint.with_draft if each.downloads]:
-            self._download(incomplete)
-            checkpoint = reopened(checkpoint)
+        if self._hosts.others or any(each.downloads for each in checkpoint.with_draft):
+            checkpoint = self._hosts.fetch(checkpoint, self._stop, self._report_download)
             plan = self._plan(checkpoint)  # free memory has had time to change
-        codec = Codec(checkpoint, template, plan.layout.context)
-        if checkpoint.draft:
-            codec.check_draft(checkpoint.draft)
-        self._emit(Planned(plan))
-        for problem in plan.problems:
-            self._emit(Notice(problem))
-
-        self._enter("starting")
-        with_fallbacks(plan, partial(self._supervise, codec), self._emit)
-
-    def _supervise(self, codec: Codec, plan: Plan, on_ready: Callable[[], None]) -> None:
-        def ready() -> None:
-            on_ready()
-            self._enter("ready")
-            self._settled.set()
-
-        self._check_not_stopped()
-        self._dispatcher = Dispatcher(plan, codec, self._emit)
-        Supervisor(plan, self._dispatcher, self._emit, ready, self.settings.stall_timeout).run(self._stop)
+        while True:
+            self._serve(plan, template)
+            plan = self._sleep(checkpoint)
 
     def _plan(self, checkpoint: Checkpoint) -> Plan:
-        plan = make_plan(checkpoint, self._machine(), self.settings)
+        plan = make_plan(checkpoint, self._hosts.pooled(self._machine()), self.settings)
         if plan.obstacle:
             raise MachineError.from_problem(plan.obstacle)
         if self._vet:
@@ -159,26 +175,67 @@ class Session:
         self._check_not_stopped()
         return plan
 
-    def _download(self, checkpoints: list[Checkpoint]) -> None:
-        from tplocal.core.checkpoint.download import download
+    def _report_download(self, done: int, total: int) -> None:
+        if self.state != "downloading":
+            self._enter("downloading")
+        self._emit(DownloadProgress(done, total))
 
-        self._enter("downloading")
-        sizes = [sum(file.size for file in each.downloads) for each in checkpoints]
+    def _serve(self, plan: Plan, template: str | None) -> None:
+        """Until the model is stopped or falls asleep."""
+        codec = Codec(plan.checkpoint, template, plan.layout.context)
+        if plan.checkpoint.draft:
+            codec.check_draft(plan.checkpoint.draft)
+        self._emit(Planned(plan))
+        for problem in plan.problems:
+            self._emit(Notice(problem))
+        self._enter("starting")
+        with_fallbacks(plan, partial(self._supervise, codec), self._emit)
 
-        def report(earlier: int, done: int, total: int) -> None:
-            self._emit(DownloadProgress(earlier + done, sum(sizes)))
+    def _supervise(self, codec: Codec, plan: Plan, on_ready: Callable[[], None]) -> None:
+        def ready() -> None:
+            on_ready()
+            self._demand.renew()
+            self._last_ready = dispatcher
+            self._enter("ready")
 
-        for place, each in enumerate(checkpoints):
-            download(each.name, each.downloads, self._stop, partial(report, sum(sizes[:place])))
+        def falls_asleep() -> bool:
+            with self._changed:
+                if self.state == "ready" and self._demand.lapsed(working=dispatcher.working):
+                    self._demand.wake_call.clear()
+                    self._enter("asleep")
+                return self.state == "asleep"
+
+        self._check_not_stopped()
+        self._dispatcher = dispatcher = Dispatcher(plan, codec, self._emit, self._tally)
+        supervisor = Supervisor(plan, dispatcher, self._emit, ready, self.settings.stall_timeout)
+        supervisor.run(self._hosts, self._stop, falls_asleep)
+        dispatcher.end(StoppedError())
+
+    def _sleep(self, checkpoint: Checkpoint) -> Plan:
+        """Until somebody wants the model and it fits. Another program may have taken the memory meanwhile."""
+        while True:
+            self._check_not_stopped()
+            self._hosts.check()
+            if not self._demand.wake_call.wait(_POLL_SECONDS):
+                continue
+            try:
+                return self._plan(reopened(checkpoint))
+            except (MachineError, InputError) as error:
+                self._emit(Notice(Problem(error.code, "warning", f"It stays asleep. {error.message}", error.remedy)))
+                with self._changed:
+                    self._cannot_wake = error
+                    self._demand.wake_call.clear()
+                    self._changed.notify_all()
 
     def _check_not_stopped(self) -> None:
         if self._stop.is_set():
             raise StoppedError
 
     def _enter(self, state: State) -> None:
-        with self._state_lock:
+        with self._changed:
             if self.state != "stopped":
                 self.state = state
+                self._changed.notify_all()
                 self._emit(StateChanged(state, self.failure))
 
     def _emit(self, event: Event) -> None:
@@ -189,3 +246,7 @@ class Session:
         self._log.record(event)
         if self._listener:
             self._listener(event)
+
+
+def _not_ready() -> InputError:
+    return InputError("The model is still starting.", "Try again when /health answers 200.", code="not-ready")

@@ -5,16 +5,18 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from tplocal.core.errors import Fix, InputError
-from tplocal.core.units import parse_tokens
+from tplocal.core.units import parse_seconds, parse_tokens
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
 MAX_RANKS = 64
+MAX_BATCH = 256
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -27,6 +29,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     context: int | None = None
     cache: int | None = None
     max_batch: int = 32
+    gpu_memory_utilization: float | None = None
     dtype: Dtype | None = None
     quantize: Literal["fp8", "int4"] | None = None
     kv_cache: Literal["fp8"] | None = None
@@ -35,6 +38,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     chat_template: str | None = None
     share_gpu: bool = False
     stall_timeout: float | None = None
+    idle_timeout: int | None = None
+    interface: str | None = None  # the way to other hosts
+    served_model_name: str | None = None
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = None
@@ -46,6 +52,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     def used_draft(self) -> str | None:
         return self.draft if self.speculate == "on" else None
 
+    @property
+    def served_name(self) -> str:
+        return self.served_model_name or self.model
+
 
 def parse_settings(options: Mapping[str, object]) -> Settings:
     """Settings from values as typed. An option that is None or `auto` keeps its default."""
@@ -55,18 +65,26 @@ def parse_settings(options: Mapping[str, object]) -> Settings:
             close = difflib.get_close_matches(name, _PARSERS, n=1)
             remedy = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(_PARSERS)}."
             raise InputError(f"There is no option named {name!r}.", remedy)
-        try:
-            if (parsed := parse_option(name, value)) is not None:
-                values[name] = parsed
-        except ValueError as error:
-            shown = "that" if name == "api_key" else repr(value)
-            raise InputError(f"--{name.replace('_', '-')} cannot be {shown}: {error}.") from None
+        if (parsed := checked_option(name, value)) is not None:
+            values[name] = parsed
     settings = Settings(**values)
     if settings.tp and settings.split and settings.tp != len(settings.split):
         raise InputError(f"--split is for {len(settings.split)} ranks, but --tp is {settings.tp}.")
     if settings.cache and settings.context and settings.cache < settings.context:
         raise InputError(f"--cache must hold at least one context of {settings.context:,} tokens.")
     return settings
+
+
+def checked_option(name: str, value: object, typed_as: str | None = None) -> object:
+    try:
+        return parse_option(name, value)
+    except ValueError as error:
+        shown = "that" if name == "api_key" else repr(value)
+        raise InputError(f"{flag_of(typed_as or name)} cannot be {shown}: {error}.") from None
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def environment_options() -> dict[str, str]:
@@ -96,7 +114,7 @@ def with_fix(settings: Settings, fix: Fix) -> Settings:
 
 
 def as_flags(fix: Fix) -> str:
-    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in fix)
+    return " ".join(f"{flag_of(name)} {value}" for name, value in fix)
 
 
 def parse_option(name: str, value: object) -> object:
@@ -146,6 +164,17 @@ def _tokens(value: object) -> int:
     if count < 2:
         raise ValueError("a prompt and an answer need at least 2 tokens")
     return count
+
+
+def _fraction(value: object) -> float:
+    with suppress(ValueError):
+        if (number := parse_positive(value)) <= 1:
+            return number
+    raise ValueError("it takes a fraction of the card's memory, such as 0.9")
+
+
+def _idle_seconds(value: object) -> int | None:
+    return None if str(value).strip().lower() in ("off", "none", "never", "false") else parse_seconds(value) or None
 
 
 def _items(value: object) -> list[str]:
@@ -212,7 +241,8 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "split": lambda value: tuple(parse_positive(item) for item in _items(value)),
     "context": _tokens,
     "cache": _tokens,
-    "max_batch": whole_number(1, 256),
+    "max_batch": whole_number(1, MAX_BATCH),
+    "gpu_memory_utilization": _fraction,
     "dtype": _dtype,
     "quantize": _lossy("fp8", "int4"),
     "kv_cache": _lossy("fp8"),
@@ -221,6 +251,9 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "chat_template": _template,
     "share_gpu": parse_flag,
     "stall_timeout": parse_positive,
+    "idle_timeout": _idle_seconds,
+    "interface": parse_text,
+    "served_model_name": parse_text,
     "host": parse_text,
     "port": whole_number(0, 65535),
     "api_key": parse_text,
@@ -230,16 +263,6 @@ _PARSERS: dict[str, Callable[[object], object]] = {
 }
 OPTION_NAMES = tuple(_PARSERS)
 API_OPTIONS = ("host", "port", "api_key", "no_api_key", "cors_origins", "max_queue")
-_AUTOMATIC = {
-    "gpus",
-    "tp",
-    "split",
-    "context",
-    "cache",
-    "dtype",
-    "quantize",
-    "kv_cache",
-    "speculate",
-    "draft",
-    "stall_timeout",
-}
+# Those that take `auto`. A key or a template may be any text.
+_AUTOMATIC = {"gpus", "speculate", *(name for name in OPTION_NAMES if getattr(Settings(), name) is None)}
+_AUTOMATIC -= {"api_key", "chat_template"}

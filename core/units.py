@@ -12,6 +12,7 @@ _BYTE_UNITS = {"b": 1} | {
     for suffix, base in (("ib", 1024), ("", 1024), ("b", 1000))
 }
 _TOKEN_UNITS = {"": 1, "k": 1024, "m": 1024**2}
+_TIME_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def _parse(value: object, units: dict[str, int], example: str) -> int:
@@ -30,6 +31,10 @@ def parse_bytes(value: object) -> int:
 
 def parse_tokens(value: object) -> int:
     return _parse(value, _TOKEN_UNITS, "8192 or 32k")
+
+
+def parse_seconds(value: object) -> int:
+    return _parse(value, _TIME_UNITS, "90s, 15m or 2h")
 
 
 def format_bytes(count: float) -> str:

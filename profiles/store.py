@@ -13,10 +13,11 @@ from tplocal.core.errors import InputError
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.hardware.picking import pick_gpus
 from tplocal.core.paths import exists, expanded
+from tplocal.core.saving import write_atomically
 from tplocal.core.settings import Settings, parse_settings
 from tplocal.core.units import MIB
 from tplocal.profiles.schema import PATH_OPTIONS, VERSION, Profile, read_profile
-from tplocal.profiles.toml_file import normal_key, write_atomically
+from tplocal.profiles.toml_file import normal_key
 
 _NAME = re.compile(r"\w[\w.+-]{0,63}")
 

@@ -3,9 +3,7 @@
 import codecs
 import difflib
 import json
-import os
 import re
-import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -151,21 +149,3 @@ def _read(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.removeprefix(codecs.BOM_UTF8)[: error.start].count(b"\n") + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8 text.", "Save the file as UTF-8.") from None
-
-
-def write_atomically(path: Path, text: str, *, private: bool = False) -> None:
-    """A reader sees the old file or the new one, whole. A symbolic link stays a link."""
-    target = path.resolve()
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".tplocal-", dir=target.parent) as scratch:
-            draft = Path(scratch) / "draft"
-            with draft.open("w", encoding="utf-8", newline="") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            if private or target.exists():
-                draft.chmod(0o600 if private else target.stat().st_mode)
-            draft.replace(target)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.", "Any earlier file is unchanged.") from None

@@ -52,6 +52,7 @@ def bench_model(settings: Settings, shape: str | None) -> Iterator[Settings]:
 
 def take_figures(settings: Settings, workload: Workload, everything: bool) -> Figures:
     loading: list[float] = []
+    settings = msgspec.structs.replace(settings, idle_timeout=None)
 
     def note_loading(event: Event) -> None:
         if isinstance(event, RankProgress) and event.phase == "loading":

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from tplocal.app import completion
 from tplocal.app.options import AsJson, OptionalModel, Options, settings_from, with_options
 
 _ALL = "Also a long context, 32 streams, a long prompt, speculation and HTTP."
@@ -12,7 +13,10 @@ _ALL = "Also a long context, 32 streams, a long prompt, speculation and HTTP."
 def bench(
     options: Options,
     model: OptionalModel = None,
-    shape: Annotated[str | None, typer.Option(metavar="NAME", help="A built-in shape, with random weights.")] = None,
+    shape: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="A built-in shape, with random weights.", autocompletion=completion.shapes),
+    ] = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of each prompt.")] = 128,
     output_tokens: Annotated[int, typer.Option(min=2, help="The length of each answer.")] = 256,
     streams: Annotated[int, typer.Option(min=1, help="The number of answers at once.")] = 1,
@@ -29,6 +33,7 @@ def bench(
     from tplocal.app.bench import report
     from tplocal.app.bench.run import bench_model, take_figures
     from tplocal.app.console import say
+    from tplocal.app.joining import go_on_only_as_first_host
     from tplocal.core.bench.baseline import run_baseline
     from tplocal.core.bench.workloads import Workload
     from tplocal.core.errors import InputError
@@ -37,6 +42,7 @@ def bench(
         raise InputError("--all and --baseline compare with one stream.", "Leave --streams out.")
     workload = Workload(prompt_tokens=prompt_tokens, output_tokens=output_tokens, runs=runs, streams=streams)
     with bench_model(settings_from(options, model), shape) as settings:
+        go_on_only_as_first_host(settings)
         figures = take_figures(settings, workload, everything)
         try:
             if baseline:

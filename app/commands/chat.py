@@ -19,12 +19,14 @@ def chat(
 ) -> None:
     """Chat in plain text. With -p or piped input, prints the answer alone."""
     from tplocal.app.console import console_session
+    from tplocal.app.joining import go_on_only_as_first_host
     from tplocal.app.plain_chat import PlainChat, piped_text, require_tokenizer
     from tplocal.core.sampling import parse_sampling
 
     settings = settings_from(options, model)
     sampling = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     parse_sampling(sampling, {})  # refuse a bad value before the model loads
+    go_on_only_as_first_host(settings)
     with console_session(settings, vet=require_tokenizer) as session:
         question = None
         if prompt is not None or not sys.stdin.isatty():

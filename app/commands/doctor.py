@@ -18,10 +18,10 @@ def doctor(
         typer.Option("--report", help="For a bug tracker: adds a log, and removes tokens and user and host names."),
     ] = False,
 ) -> None:
-    """Check this machine with a small test launch, and give a remedy for each finding."""
+    """Check this machine with a small test launch."""
     from tplocal.app.checkup import check_up, relevant_variables
     from tplocal.app.console import say
-    from tplocal.app.redaction import redact
+    from tplocal.app.redaction import redact, redact_all
     from tplocal.app.wording import problem_text
     from tplocal.core.launch.logfile import latest_failure
     from tplocal.core.text.printable import printable
@@ -35,10 +35,8 @@ def doctor(
         extras["latest_failure"] = latest_failure()[-_LOG_LINES:]
 
     if as_json:
-        problems = [{key: redact(text) for key, text in each.as_json().items()} for each in checkup.problems]
-        facts = {redact(name): redact(value) for name, value in checkup.facts.items()}
-        sections = {name: list(map(redact, lines)) for name, lines in extras.items()}
-        print(json.dumps({"ok": checkup.ok, "facts": facts, "problems": problems, **sections}, indent=2))
+        found = {"ok": checkup.ok, "facts": checkup.facts, "problems": [each.as_json() for each in checkup.problems]}
+        print(json.dumps(redact_all(found | extras), indent=2))
     else:
         parts = ["\n".join(f"{name:<12} {value}" for name, value in checkup.facts.items())]
         parts += map(problem_text, checkup.problems)

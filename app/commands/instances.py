@@ -5,12 +5,18 @@ from typing import Annotated
 
 import typer
 
+from tplocal.app import completion
 from tplocal.app.options import AsJson
 from tplocal.core.text.printable import printable
 
 Name = Annotated[
     str | None,
-    typer.Argument(metavar="[NAME]", help="A name or pid from tplocal ps, if several run.", show_default=False),
+    typer.Argument(
+        metavar="[NAME]",
+        help="A name or pid from tplocal ps, if several run.",
+        show_default=False,
+        autocompletion=completion.instances,
+    ),
 ]
 _EXIT_SECONDS = 10.0
 

@@ -2,12 +2,13 @@ from typing import Annotated
 
 import typer
 
+from tplocal.app import completion
 from tplocal.app.options import OptionalModel, Options, with_options
 from tplocal.core.errors import InputError
 from tplocal.core.text.printable import printable
 
 app = typer.Typer(help="Save and manage launch profiles.", no_args_is_help=True)
-Name = Annotated[str, typer.Argument(metavar="NAME", show_default=False)]
+Name = Annotated[str, typer.Argument(metavar="NAME", show_default=False, autocompletion=completion.profiles)]
 
 
 @app.command("list")

@@ -9,7 +9,7 @@ from contextlib import suppress
 from tplocal.app.instance.protocol import Answered, Ask, Request, Said
 from tplocal.app.wording import reply_figures
 from tplocal.core.dispatch import Dispatcher
-from tplocal.core.errors import TplocalError
+from tplocal.core.errors import StoppedError, TplocalError
 from tplocal.core.generation import Generation
 from tplocal.core.launch.channel import Channel
 from tplocal.core.session import Session
@@ -17,17 +17,17 @@ from tplocal.core.text.reply_parser import ReplyParser
 
 # Tokens gather for this long, so that a fast model does not send a message for each.
 _GATHER_SECONDS = 0.04
-_WAIT_SECONDS = 0.1
 
 
 def answer(session: Session, ask: Ask, channel: Channel[Request]) -> None:
-    while session.state not in ("ready", "failed", "stopped"):
-        if select.select([channel.connection], [], [], _WAIT_SECONDS)[0]:
-            return channel.send(Answered("stopped"))
+    def hung_up() -> bool:
+        return bool(select.select([channel.connection], [], [], 0)[0])
+
     try:
-        requests = session.requests
-        messages = _fitted(requests, ask.messages)
-        generation = requests.converse(messages, ask.sampling)
+        with session.in_use():
+            requests = session.wait_until_ready(gave_up=hung_up)
+            messages = _fitted(requests, ask.messages)
+            generation = requests.converse(messages, ask.sampling)
         threading.Thread(target=_cancel_on_hangup, args=(channel.connection, generation), daemon=True).start()
         parser = ReplyParser(generation.prompt_end, requests.codec.tool_format)
         for text in generation:
@@ -36,7 +36,8 @@ def answer(session: Session, ask: Ask, channel: Channel[Request]) -> None:
         channel.send(Said(*parser.split("", last=True), generation.prompt_tokens + len(generation.tokens)))
         return channel.send(Answered(reply_figures(generation), (len(ask.messages) - len(messages)) // 2))
     except TplocalError as error:
-        return channel.send(Answered(problem=error.problem))
+        cancelled = isinstance(error, StoppedError) and hung_up()
+        return channel.send(Answered("stopped") if cancelled else Answered(problem=error.problem))
 
 
 def _cancel_on_hangup(connection: socket.socket, generation: Generation) -> None:

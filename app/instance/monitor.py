@@ -59,10 +59,10 @@ class Monitor:
                     self._lines.append(event)
                     self._line_count += 1
                 case Planned(plan):
-                    self._plan, self._gauges = plan, Gauges(plan.machine.cpus)
+                    self._plan, self._gauges = plan, self._gauges or Gauges(plan.machine.cpus)
                     ranks = tuple(
                         RankStatus(
-                            device=device_name(rank.gpu),
+                            device=f"{plan.machine.hosts[rank.host].name}: " * bool(rank.host) + device_name(rank.gpu),
                             planned_bytes=rank.memory.total,
                             gpu_uuid=rank.gpu.uuid if rank.gpu else None,
                         )
@@ -78,7 +78,7 @@ class Monitor:
                 case StateChanged(state, error):
                     failure = Failure(error.problem, error.evidence, error.log_path) if error else None
                     self.set(state=state, failure=failure, download=None)
-                    if self._status.ended:
+                    if not self._status.may_have_ranks:
                         ended = (replace(rank, phase="ended", loading=None) for rank in self._status.ranks)
                         ranks = tuple(replace(rank, reading=Reading()) for rank in ended)
                         self.set(ranks=ranks, load=None, tokens_per_second=0.0)
@@ -108,7 +108,7 @@ class Monitor:
     def status(self, requests: Dispatcher | None) -> Status:
         # Not under the other lock: a slow driver must not hold up the supervisor's events.
         with self._sampling:
-            if (elapsed := time.monotonic() - self._sampled_at) >= _SAMPLE_SECONDS and not self._status.ended:
+            if (elapsed := time.monotonic() - self._sampled_at) >= _SAMPLE_SECONDS and self._status.may_have_ranks:
                 self._sample(requests, elapsed)
         if requests:
             return replace(
@@ -117,19 +117,22 @@ class Monitor:
         return self._status
 
     def _sample(self, requests: Dispatcher | None, elapsed: float) -> None:
-        if not (self._plan and self._gauges):
+        with self._lock:  # a model that wakes has a new plan, perhaps with other ranks
+            plan, statuses = self._plan, self._status.ranks
+        if not (plan and self._gauges):
             return
         tokens = requests.tally.generated_tokens if requests else 0
         # After a time without a watcher, the mean since the last sample would say little about now.
         rate = (tokens - self._sampled_tokens) / elapsed if elapsed < 3 * _SAMPLE_SECONDS else 0.0
         self._sampled_at, self._sampled_tokens = time.monotonic(), tokens
-        gpus = [rank.gpu for rank in self._plan.layout.ranks]
+        sharers = plan.machine.sharers([rank.gpu for rank in plan.layout.ranks])
         readings = [
-            self._gauges.read(rank.pid, gpu, gpus.count(gpu)) if rank.pid else Reading()
-            for rank, gpu in zip(self._status.ranks, gpus, strict=True)
+            # A pid on another host would name some other process here.
+            self._gauges.read(status.pid, rank.gpu, count) if status.pid and not rank.host else Reading()
+            for status, rank, count in zip(statuses, plan.layout.ranks, sharers, strict=True)
         ]
         with self._lock:
-            if not self._status.ended:
+            if self._status.may_have_ranks and len(readings) == len(self._status.ranks):
                 pairs = zip(self._status.ranks, readings, strict=True)
                 ranks = tuple(replace(rank, reading=reading) for rank, reading in pairs)
                 self.set(ranks=ranks, tokens_per_second=rate, sample=self._status.sample + 1)

@@ -80,6 +80,10 @@ class Status(Struct, frozen=True, kw_only=True):
     def ended(self) -> bool:
         return self.state in ("failed", "stopped")
 
+    @property
+    def may_have_ranks(self) -> bool:
+        return not self.ended and self.state != "asleep"
+
 
 class Update(Struct, tag=True):
     status: Status

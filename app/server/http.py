@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Generic, Self, TypeVar
 
 import msgspec
@@ -40,13 +41,18 @@ class Gateway:
         self.threads = ThreadPoolExecutor(_THREADS, "tplocal-request")
         self.watchers: set[asyncio.Task[None]] = set()  # the event loop keeps only weak references to tasks
 
-    def requests(self) -> Dispatcher:
+    def model(self) -> tuple[Session, Dispatcher]:
+        """A model that is ready, or asleep. In that case its dispatcher describes it, but takes no request."""
         try:
-            if self.session is None:
+            if (session := self.session) is None:
                 raise StoppedError
-            return self.session.requests
+            return session, session.latest
         except TplocalError as error:
-            raise HttpError(503, str(error), error.code) from None
+            raise _unavailable(error) from None
+
+
+def _unavailable(error: TplocalError) -> HttpError:
+    return HttpError(503, str(error), error.code)
 
 
 def gateway(request: Request) -> Gateway:
@@ -59,10 +65,11 @@ class Call(Generic[B]):
 
     body: B
 
-    def __init__(self, request: Request, schema: type[B]) -> None:
+    def __init__(self, request: Request, schema: type[B], *, generates: bool = True) -> None:
         self._request, self._schema, self._gateway = request, schema, gateway(request)
-        self.requests = self._gateway.requests()
-        self.model = self.requests.plan.checkpoint.name
+        self._session, self.requests = self._gateway.model()
+        self._generates, self._in_use = generates, ExitStack()
+        self.model = self._session.settings.served_name
         self.generations: list[Generation] = []
         self._places = 0
 
@@ -74,13 +81,28 @@ class Call(Generic[B]):
         self.reserve(1)
         try:
             self.body = await self.off_loop(lambda: self._schema.read(data))
+            if self._generates:
+                await self._wake_the_model()
         except BaseException:
-            self._gateway.arriving -= self._places
+            self._leave_the_queue()
             raise
         return self
 
-    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+    async def _wake_the_model(self) -> None:
+        self._in_use.enter_context(self._session.in_use())
+        try:
+            if self._session.state != "ready":
+                await self.off_loop(self._session.wait_until_ready)
+            self.requests = self._session.requests
+        except TplocalError as error:
+            raise _unavailable(error) from None
+
+    def _leave_the_queue(self) -> None:
         self._gateway.arriving -= self._places
+        self._in_use.close()
+
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        self._leave_the_queue()
         if error:
             self._cancel()
         elif self.generations:

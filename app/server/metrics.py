@@ -11,30 +11,32 @@ from prometheus_client.registry import Collector
 from tplocal.app.server.http import gateway
 from tplocal.core.dispatch import Dispatcher
 from tplocal.core.errors import TplocalError
+from tplocal.core.session import Session
 
 
 async def metrics(request: Request) -> Response:
     try:
-        requests = gateway(request).requests()
+        model = gateway(request).model()
     except TplocalError:
-        requests = None
-    return Response(generate_latest(_Snapshot(requests, gateway(request).refused)), media_type=CONTENT_TYPE_LATEST)
+        model = None
+    return Response(generate_latest(_Snapshot(model, gateway(request).refused)), media_type=CONTENT_TYPE_LATEST)
 
 
 class _Snapshot(Collector):
-    def __init__(self, requests: Dispatcher | None, refused: int) -> None:
-        self._requests, self._refused = requests, refused
+    def __init__(self, model: tuple[Session, Dispatcher] | None, refused: int) -> None:
+        self._model, self._refused = model, refused
 
     def collect(self) -> Iterator[Metric]:
-        ready = bool(self._requests and self._requests.healthy)
+        session, requests = self._model if self._model else (None, None)
+        ready = bool(session and session.state == "ready" and requests and requests.healthy)
         yield GaugeMetricFamily("tplocal:ready", "1 while every rank is ready.", ready)
         yield CounterMetricFamily("tplocal:requests_refused", "Requests that found the queue full.", self._refused)
-        if self._requests:
-            yield from _of_the_model(self._requests)
+        if session and requests:
+            yield from _of_the_model(requests, session.settings.served_name)
 
 
-def _of_the_model(requests: Dispatcher) -> Iterator[Metric]:
-    load, tally, model = requests.load, requests.tally, requests.plan.checkpoint.name
+def _of_the_model(requests: Dispatcher, model: str) -> Iterator[Metric]:
+    load, tally = requests.load, requests.tally
     gauge, counter = GaugeMetricFamily, CounterMetricFamily
     for kind, name, meaning, value in (
         (gauge, "num_requests_running", "Requests in the batch.", load.running),

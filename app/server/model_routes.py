@@ -13,16 +13,19 @@ from tplocal.core.errors import InputError, TplocalError
 
 async def health(request: Request) -> Response:
     try:
-        reason = None if gateway(request).requests().healthy else "A rank has stopped answering."
+        session, _ = gateway(request).model()
+        reason = None if session.requests.healthy else "A rank has stopped answering."
     except TplocalError as error:
+        if error.code == "asleep":
+            return JSONResponse({"status": "asleep", "reason": error.message}, 503)
         reason = error.message
     return JSONResponse({"status": "unavailable", "reason": reason}, 503) if reason else JSONResponse({"status": "ok"})
 
 
 def _entry(request: Request) -> Json:
     """With the fields of both dialects, which share this route."""
-    plan = gateway(request).requests().plan
-    name, context = plan.checkpoint.name, plan.layout.context
+    session, requests = gateway(request).model()
+    name, context = session.settings.served_name, requests.plan.layout.context
     openai = {"id": name, "object": "model", "created": 0, "owned_by": "tplocal", "max_model_len": context}
     return openai | {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
 
@@ -46,7 +49,7 @@ class TokenizeBody(ChatBody, kw_only=True):
 
 
 async def tokenize(request: Request) -> Response:
-    async with Call(request, TokenizeBody) as call:
+    async with Call(request, TokenizeBody, generates=False) as call:
         body, codec = call.body, call.requests.codec
         if (body.prompt is None) == (not body.messages):
             raise InputError("Give either prompt or messages.")
@@ -65,7 +68,7 @@ class DetokenizeBody(Body, kw_only=True):
 
 
 async def detokenize(request: Request) -> Response:
-    async with Call(request, DetokenizeBody) as call:
+    async with Call(request, DetokenizeBody, generates=False) as call:
         # Decoding holds the interpreter, and so every stream, for as long as it takes.
         if len(call.body.tokens) > (limit := call.requests.plan.checkpoint.model.max_context):
             raise InputError(f"At most {limit} tokens can be decoded at once.")

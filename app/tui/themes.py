@@ -9,6 +9,7 @@ import platformdirs
 from textual.theme import BUILTIN_THEMES
 
 from tplocal.core.errors import InputError
+from tplocal.core.saving import write_atomically
 
 VERSION = 1
 _PLAIN = BUILTIN_THEMES["ansi-dark"]
@@ -32,7 +33,5 @@ def remembered() -> str:
 
 def remember(theme: str) -> None:
     if theme != remembered():
-        from tplocal.profiles.toml_file import write_atomically  # which brings tomlkit with it
-
         with suppress(InputError):
             write_atomically(_path(), json.dumps({"version": VERSION, "theme": theme}))

@@ -35,7 +35,9 @@ _SUGGESTED = {
     "HuggingFaceTB/SmolLM2-360M-Instruct": "SmolLM2-360M",
     EXAMPLE_MODEL: "SmolLM2-135M",
 }
-_SEARCH_RESULTS = 12
+_SEARCH_RESULTS, _SEARCHED = 12, 60
+# The hub files a model that also reads images or sound under one of the last two, and tplocal runs its text model.
+_TASKS = ("text-generation", "image-text-to-text", "any-to-any")
 _FOLDER_RESULTS = 50
 
 
@@ -111,10 +113,9 @@ def on_the_hub(words: str) -> list[Entry]:
     if constants.HF_HUB_OFFLINE:
         return []
     with suppress(TplocalError, ValueError, LookupError, TypeError), explained(words):
-        found = HfApi().list_models(
-            search=words, filter="safetensors", pipeline_tag="text-generation", sort="downloads", limit=_SEARCH_RESULTS
-        )
-        return [Entry(str(model.id), "hub", partial(_remote_config, model.id)) for model in found]
+        found = HfApi().list_models(search=words, filter="safetensors", sort="downloads", limit=_SEARCHED)
+        names = [str(model.id) for model in found if model.pipeline_tag in _TASKS]
+        return [Entry(name, "hub", partial(_remote_config, name)) for name in names[:_SEARCH_RESULTS]]
     return []
 
 

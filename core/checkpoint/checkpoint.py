@@ -18,7 +18,7 @@ from tplocal.core.checkpoint.matching import (
     with_stored_packing,
 )
 from tplocal.core.checkpoint.text_files import TOKENIZER_FILES, template_source, tokenizer_file
-from tplocal.core.errors import Problem
+from tplocal.core.errors import InputError, Problem
 from tplocal.core.families.config import Config
 from tplocal.core.families.foreign import ForeignModel
 from tplocal.core.families.quantisation import read_scheme
@@ -69,6 +69,12 @@ class Checkpoint:
     @property
     def with_draft(self) -> "list[Checkpoint]":
         return [self, self.draft] if self.draft else [self]
+
+    def require_weights(self) -> None:
+        for each in self.with_draft:
+            if each.tensors is None:
+                remedy = "Download the weights into it, or give the model's hub id."
+                raise InputError(f"{each.folder} has a config but no weights.", remedy, code="bad-checkpoint")
 
     @property
     def download_bytes(self) -> int:

@@ -10,11 +10,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import suppress
+from functools import partial
 
 from filelock import FileLock, Timeout
 from huggingface_hub import errors
 
-from tplocal.core.checkpoint.checkpoint import RemoteFile
+from tplocal.core.checkpoint.checkpoint import Checkpoint, RemoteFile
 from tplocal.core.checkpoint.hub_cache import cache_root
 from tplocal.core.checkpoint.hub_http import explained, is_network_error, stream
 from tplocal.core.checkpoint.weight_files import WEIGHT_SUFFIXES
@@ -23,6 +24,17 @@ from tplocal.core.errors import InputError, StoppedError
 _PARALLEL_FILES = 4
 _ATTEMPTS_WITHOUT_PROGRESS = 3
 _POLL_SECONDS = 0.1
+
+
+def download_checkpoint(checkpoint: Checkpoint, stop: threading.Event, report: Callable[[int, int], None]) -> None:
+    """With its draft model, as one download."""
+    sizes = [sum(file.size for file in each.downloads) for each in checkpoint.with_draft]
+
+    def report_sum(earlier: int, done: int, total: int) -> None:
+        report(earlier + done, sum(sizes))
+
+    for place, each in enumerate(checkpoint.with_draft):
+        download(each.name, each.downloads, stop, partial(report_sum, sum(sizes[:place])))
 
 
 def download(

@@ -32,10 +32,12 @@ _SHAPES: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
     "Qwen2.5-72B": ((80, 8192, 29_568, 64, 8), _QWEN2),
     # Small, with a head for each of 64 ranks.
     "probe": ((2, 1024, 1024, 64, 16), _LLAMA | _TIED | {"vocab_size": 1024}),
+    # Small, with heads of the usual size and widths that no usual number of ranks divides.
+    "selftest": ((2, 1024, 2944, 16, 8), _LLAMA | {"vocab_size": 4160, "head_dim": 128}),
 }
 
 
-SHAPE_NAMES = tuple(name for name in _SHAPES if name != "probe")
+SHAPE_NAMES = tuple(name for name in _SHAPES if name not in ("probe", "selftest"))
 
 
 def shape_config(name: str) -> dict[str, Any]:

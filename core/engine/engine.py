@@ -38,7 +38,7 @@ class Engine:
 
         report(Progress("connecting"))
         self.group = Group(assignment.rank, assignment.world_size, device)
-        self.group.connect(assignment.rendezvous_fd, assignment.nccl)
+        self.group.connect(assignment.rendezvous, assignment.nccl)
         check_collectives(self.group)
         # Graphs pad their batches, so ranks with and without them would not agree on shapes.
         graphs = self.group.count(kernels is plain or not assignment.nccl) == 0

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
+from tplocal.core.engine.store import open_store
+from tplocal.core.messages import Rendezvous
+
 # The launcher enforces the real deadlines, and can name the cause.
 _NEVER = timedelta(days=7)
 
@@ -20,7 +23,7 @@ class Group:
         self.size = size
         self.device = device
 
-    def connect(self, rendezvous_fd: int, nccl: bool) -> None:
+    def connect(self, rendezvous: Rendezvous, nccl: bool) -> None:
         if self.size == 1:
             return
         if not nccl:
@@ -28,7 +31,7 @@ class Group:
             # thread that holds the lock, and under this policy a waking thread displaces nobody.
             with suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        store = distributed.FileStore(f"/proc/self/fd/{rendezvous_fd}", self.size)  # type: ignore[attr-defined]
+        store = open_store(rendezvous, self.size)
         store.set_timeout(_NEVER)
         distributed.init_process_group(
             "nccl" if nccl else "gloo",

@@ -47,6 +47,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
     numa: int | None = None
     unified: bool = False  # its memory is the host's
     holders: tuple[Holder, ...] = ()
+    host: str = ""  # the name of another host
 
     @property
     def mig(self) -> bool:
@@ -72,6 +73,25 @@ class Machine(Struct, frozen=True, kw_only=True):
     wsl: bool = False
     problems: tuple[Problem, ...] = ()
     transports: dict[str, Transport] = field(default_factory=dict)  # what worked before, by `transport_key`
+
+    # For a launch on several hosts. `gpus` stays this host's own.
+    others: "tuple[Machine, ...]" = ()
+    interface: str = "lo"
+    network_bytes_per_second: float | None = None
+
+    @property
+    def hosts(self) -> "tuple[Machine, ...]":
+        return (self, *self.others)
+
+    def places(self, gpus: Sequence[Gpu | None]) -> list[int]:
+        """For each rank, the index of its host. Ranks on the CPU are dealt out evenly."""
+        names = ["", *(other.name for other in self.others)]
+        return [names.index(gpu.host) if gpu else rank * len(names) // len(gpus) for rank, gpu in enumerate(gpus)]
+
+    def sharers(self, gpus: Sequence[Gpu | None]) -> list[int]:
+        """For each rank, how many are on its card, or on its host's CPU."""
+        devices = [gpu.uuid if gpu else place for gpu, place in zip(gpus, self.places(gpus), strict=True)]
+        return [devices.count(device) for device in devices]
 
     def transport_key(self, gpus: Sequence[Gpu]) -> str:
         return " ".join([f"driver-{self.driver}", *sorted(gpu.uuid for gpu in gpus)])

@@ -8,25 +8,10 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from msgspec import Struct
-
 from tplocal.core.errors import MachineError, Problem
+from tplocal.core.hardware.builds import CPU, CUDA_12_6, CUDA_12_8, CUDA_13, CUDA_BUILDS, Build, best_build
 from tplocal.core.hardware.machine import Gpu, Machine
 
-
-class _Build(Struct, frozen=True):
-    index: str
-    driver: int
-    oldest: tuple[int, int]
-    newest: tuple[int, int]
-
-    def suits(self, gpu: Gpu) -> bool:
-        return gpu.capability is None or self.oldest <= gpu.capability <= self.newest
-
-
-_CUDA_13 = _Build("cu130", 580, (7, 5), (99, 0))
-_CUDA_12_8 = _Build("cu128", 525, (7, 0), (99, 0))
-_CUDA_12_6 = _Build("cu126", 525, (5, 0), (9, 0))
 PYPI_CUDA = (13, 0)
 
 
@@ -49,8 +34,8 @@ def torch_cuda(machine: Machine) -> tuple[int, int] | None:
     return installed_cuda() if machine.local else PYPI_CUDA
 
 
-def _build_of(cuda: tuple[int, int]) -> _Build:
-    return _CUDA_13 if cuda >= (13, 0) else _CUDA_12_8 if cuda >= (12, 8) else _CUDA_12_6
+def _build_of(cuda: tuple[int, int]) -> Build:
+    return CUDA_13 if cuda >= (13, 0) else CUDA_12_8 if cuda >= (12, 8) else CUDA_12_6
 
 
 def _driver_of(machine: Machine) -> int | None:
@@ -58,7 +43,7 @@ def _driver_of(machine: Machine) -> int | None:
 
 
 def can_run(machine: Machine, gpu: Gpu) -> bool:
-    return _build_of(torch_cuda(machine) or PYPI_CUDA).suits(gpu)
+    return _build_of(torch_cuda(machine) or PYPI_CUDA).suits(gpu.capability)
 
 
 def build_problems(machine: Machine, gpus: Sequence[Gpu]) -> list[Problem]:
@@ -71,10 +56,10 @@ def build_problems(machine: Machine, gpus: Sequence[Gpu]) -> list[Problem]:
     build = _build_of(cuda)
     name = f"torch's CUDA {cuda[0]}.{cuda[1]} build"
     problems = []
-    if driver is not None and driver < build.driver:
+    if not build.runs_on(driver):
         message = f"Driver {machine.driver} is too old for {name}, which needs {build.driver} or newer."
         problems.append(Problem("driver-too-old", "error", message, remedy))
-    if unsuited := [f"GPU {gpu.index} ({gpu.short_name})" for gpu in gpus if not build.suits(gpu)]:
+    if unsuited := [f"GPU {gpu.index} ({gpu.short_name})" for gpu in gpus if not build.suits(gpu.capability)]:
         problems.append(
             Problem("gpu-unsupported", "error", f"{name} has no kernels for {', '.join(unsuited)}.", remedy)
         )
@@ -83,24 +68,32 @@ def build_problems(machine: Machine, gpus: Sequence[Gpu]) -> list[Problem]:
 
 def build_remedy(machine: Machine, gpus: Sequence[Gpu]) -> str:
     driver = _driver_of(machine)
-    builds = [build for build in (_CUDA_13, _CUDA_12_6) if all(map(build.suits, gpus))]
+    builds = [build for build in CUDA_BUILDS if all(build.suits(gpu.capability) for gpu in gpus)]
     if not builds:
         return "No torch build covers all of these cards. Leave the oldest out with --gpus."
-    usable = next((build for build in builds if driver is None or driver >= build.driver), None)
+    usable = next((build for build in builds if build.runs_on(driver)), None)
     if usable is None:
         remedy = f"Update the NVIDIA driver to {builds[0].driver} or newer."
-        if builds[-1].driver < builds[0].driver:
-            remedy += f" With {builds[-1].driver} or newer, this works too: {_install_command(machine, builds[-1])}"
+        if (modest := min(builds, key=lambda build: build.driver)) != builds[0]:
+            remedy += f" With {modest.driver} or newer, this works too: {_install_command(machine, modest)}"
         return remedy
     update = f"Update the NVIDIA driver to {builds[0].driver} or newer, or run" if usable != builds[0] else "Run"
     return f"{update}: {_install_command(machine, usable)}"
 
 
-def _install_command(machine: Machine, build: _Build) -> str:
+def build_choice(machine: Machine) -> str:
+    """What the single-file executable would install here, and how to get it otherwise."""
+    build = best_build(_driver_of(machine), [gpu.capability for gpu in machine.gpus])
+    installed = _build_of(cuda) if (cuda := torch_cuda(machine)) else CPU
+    advice = "is installed. To install it again" if installed == build else "is not installed. To install it"
+    return f"{build.name} suits this machine and {advice}: {_install_command(machine, build)}"
+
+
+def _install_command(machine: Machine, build: Build) -> str:
     if not machine.local or (Path(sys.prefix) / "pipx_metadata.json").exists():
         install = "pipx runpip tplocal install"
     elif importlib.util.find_spec("pip"):
         install = f"{shlex.quote(sys.executable)} -m pip install"
     else:
         install = f"uv pip install --python {shlex.quote(sys.executable)}"
-    return f"{install} --force-reinstall torch --index-url https://download.pytorch.org/whl/{build.index}"
+    return f"{install} --force-reinstall torch --index-url {build.index_url}"

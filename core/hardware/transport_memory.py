@@ -1,6 +1,5 @@
 """Which transport worked for a set of cards under a driver. Losing this file costs only a retry."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -8,7 +7,9 @@ from typing import Literal
 import msgspec
 import platformdirs
 
+from tplocal.core.errors import InputError
 from tplocal.core.hardware.machine import Transport
+from tplocal.core.saving import write_atomically
 
 
 class _Stored(msgspec.Struct):
@@ -31,8 +32,5 @@ def remember_transport(key: str, transport: Transport) -> None:
     known = read_transports()
     if known.get(key, "default") == transport:
         return
-    with suppress(OSError):
-        _path().parent.mkdir(parents=True, exist_ok=True)
-        draft = _path().with_suffix(f".{os.getpid()}")
-        draft.write_bytes(msgspec.json.encode(_Stored(1, known | {key: transport})))
-        draft.replace(_path())
+    with suppress(InputError):
+        write_atomically(_path(), msgspec.json.encode(_Stored(1, known | {key: transport})).decode())

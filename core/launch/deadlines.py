@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from tplocal.core.launch.process import RankProcess
+from tplocal.core.launch.handle import RankHandle
 from tplocal.core.messages import Phase
 from tplocal.core.plan.plan import Plan
 
@@ -35,7 +35,7 @@ class Watchdog:
     def progress(self) -> None:
         self._waited = 0.0
 
-    def overdue(self, ranks: Sequence[RankProcess], *, working: bool, frozen: bool) -> float | None:
+    def overdue(self, ranks: Sequence[RankHandle], *, working: bool, frozen: bool) -> float | None:
         """The limit that has run out, if one has. Idle ranks owe nothing, unless one is frozen."""
         now, phase = time.monotonic(), earliest_phase(ranks)
         elapsed, self._checked_at = min(now - self._checked_at, _LONGEST_TICK_SECONDS), now
@@ -44,5 +44,5 @@ class Watchdog:
         return self._limits[phase] if max(self._waited, self._frozen_for) >= self._limits[phase] else None
 
 
-def earliest_phase(ranks: Sequence[RankProcess]) -> Phase:
+def earliest_phase(ranks: Sequence[RankHandle]) -> Phase:
     return min((rank.phase for rank in ranks), key=list(PHASE_SECONDS).index)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tplocal.core.errors import Fix, InputError, MachineError, RankError, TplocalError, change
 from tplocal.core.launch.deadlines import earliest_phase
-from tplocal.core.launch.process import RankProcess
+from tplocal.core.launch.handle import RankHandle
 from tplocal.core.launch.signatures import recognise, shm_remedy
 from tplocal.core.messages import Phase
 from tplocal.core.plan.plan import Plan
@@ -32,12 +32,10 @@ _STACK_SECONDS = 1.0
 _EVIDENCE_LINES = 12
 
 
-def explain_end(
-    plan: Plan, ranks: Sequence[RankProcess], oom_kills_before: int | None, oom_kills: int | None
-) -> TplocalError:
+def explain_end(plan: Plan, ranks: Sequence[RankHandle]) -> TplocalError:
     ended = [rank for rank in ranks if rank.ended_at or rank.exit_status() is not None]
     first, *others = sorted(ended, key=lambda rank: (_is_echo(rank), rank.crash is not None, rank.ended_at or 0))
-    who, doing = f"Rank {first.rank}{_card(plan, first)}", _DOING[first.phase]
+    who, doing = _who(plan, first), _DOING[first.phase]
     said = "\n".join([*first.tail, first.crash.summary if first.crash else ""])
     # The traceback itself is in the log.
     printed = [line for line in first.tail if not line.startswith("INFO ")][-_EVIDENCE_LINES:]
@@ -52,8 +50,7 @@ def explain_end(
         code, what, remedy = (first.crash.code, f"failed while {doing}. {first.crash.summary}", first.crash.remedy)
         kind = InputError if code == "bad-checkpoint" else MachineError if first.phase in _PREFLIGHT else RankError
     elif (status := first.exit_status() or 0) < 0 and not first.crash and -status != signal.SIGABRT:
-        oom = None if oom_kills is None or oom_kills_before is None else oom_kills > oom_kills_before
-        code, cause, remedy = _signal_cause(plan, -status, oom)
+        code, cause, remedy = _signal_cause(plan, -status, first.oom_kills_rose())
         what = f"was killed by {_signal_name(-status)} while {doing}{cause}."
     elif known := recognise(plan, first.rank, said):
         code, what, remedy, fix = known.code, f"failed while {doing}: {known.message}", known.remedy, known.fix
@@ -64,12 +61,13 @@ def explain_end(
     return kind(f"{who} {what}", remedy, code=code, evidence="\n".join(evidence), fix=fix)
 
 
-def _card(plan: Plan, rank: RankProcess) -> str:
-    gpu = plan.layout.ranks[rank.rank].gpu
-    return f" (GPU {gpu.index})" if gpu else ""
+def _who(plan: Plan, rank: RankHandle, *, with_card: bool = True) -> str:
+    gpu, host = plan.layout.ranks[rank.rank].gpu, plan.host_of(rank.rank)
+    card = f" (GPU {gpu.index})" if gpu and with_card else ""
+    return f"Rank {rank.rank}{card}{'' if host is plan.machine else f' on {host.name}'}"
 
 
-def _is_echo(rank: RankProcess) -> bool:
+def _is_echo(rank: RankHandle) -> bool:
     if rank.crash:
         return rank.crash.code == "peer-gone" or bool(_ECHO.search(rank.crash.summary))
     return rank.exit_status() == -signal.SIGABRT and any(map(_ECHO.search, rank.tail))
@@ -79,7 +77,7 @@ def _signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
 
-def _last_words(rank: RankProcess) -> str:
+def _last_words(rank: RankHandle) -> str:
     if rank.crash:
         return rank.crash.summary.strip().partition("\n")[0][:300]
     status = rank.exit_status()
@@ -112,8 +110,8 @@ def _signal_cause(plan: Plan, number: int, oom: bool | None) -> tuple[str, str, 
     return "killed", cause if number == signal.SIGKILL else "", remedy
 
 
-def explain_stall(ranks: Sequence[RankProcess], limit: float) -> TplocalError:
-    frozen = [rank for rank in ranks if rank.frozen]
+def explain_stall(plan: Plan, ranks: Sequence[RankHandle], limit: float) -> TplocalError:
+    frozen = [rank for rank in ranks if rank.frozen()]
     for rank in ranks:
         rank.request_stack()
     deadline = time.monotonic() + _STACK_SECONDS
@@ -130,15 +128,13 @@ def explain_stall(ranks: Sequence[RankProcess], limit: float) -> TplocalError:
     )
     if not suspects and len(ranks) > 1:
         kind = MachineError if phase == "connecting" else RankError
-        return kind(
-            f"Every rank has waited {limit:g} s in a collective while {_DOING[phase]}.",
-            "Disable the IOMMU and PCIe ACS in the firmware, or use one card with --tp 1.",
-            code="collective-hang",
-            evidence=evidence,
-            fix=change(tp=1),
-        )
+        message = f"Every rank has waited {limit:g} s in a collective while {_DOING[phase]}."
+        remedy, fix = "Disable the IOMMU and PCIe ACS in the firmware, or use one card with --tp 1.", change(tp=1)
+        if plan.machine.others:
+            remedy, fix = "Ranks use any port of each host's --interface. See that no firewall is in the way.", ()
+        return kind(message, remedy, code="collective-hang", evidence=evidence, fix=fix)
     first = (suspects or ranks)[0]
-    message = f"Rank {first.rank} made no progress for {limit:g} s while {_DOING[first.phase]}"
+    message = f"{_who(plan, first, with_card=False)} made no progress for {limit:g} s while {_DOING[first.phase]}"
     if frozen:
         remedy = "Find what stopped it, such as a debugger or kill -STOP, and launch again."
         return RankError(f"{message}: its process was stopped.", remedy, code="stalled", evidence=evidence)

@@ -2,10 +2,12 @@
 
 import os
 import site
-from collections.abc import Mapping
 from pathlib import Path
 
+from msgspec import Struct
+
 import tplocal
+from tplocal.core.plan.links import Fabric
 from tplocal.core.plan.plan import Plan
 
 # Left over from another launcher or a debugging session, these would misdirect or slow a rank.
@@ -13,37 +15,53 @@ _DROPPED_PREFIXES = ("NCCL_", "GLOO_", "TORCH_", "TORCHELASTIC_", "PYTORCH_", "M
 _DROPPED = {
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     *("CUDA_LAUNCH_BLOCKING", "CUDA_FORCE_PTX_JIT", "CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE"),
-    *("TRITON_INTERPRET", "PYTHONINSPECT", "PYTHONWARNINGS", "HF_TOKEN", "TPLOCAL_API_KEY"),
+    *("TRITON_INTERPRET", "PYTHONINSPECT", "PYTHONWARNINGS", "HF_TOKEN", "TPLOCAL_API_KEY", "NOTIFY_SOCKET"),
 }
-# Deliberate workarounds for a board, and logging. The checked all-reduce covers their effects.
-_KEPT = {
-    *("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_SHM_DISABLE", "NCCL_CUMEM_HOST_ENABLE"),
-    *("NCCL_DEBUG", "NCCL_DEBUG_SUBSYS"),
-}
-
+# Set on purpose, for a board. The checked all-reduce covers their effects.
+NCCL_WORKAROUNDS = ("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_SHM_DISABLE", "NCCL_CUMEM_HOST_ENABLE")
+_KEPT = {*NCCL_WORKAROUNDS, "NCCL_DEBUG", "NCCL_DEBUG_SUBSYS"}
 
 _NO_P2P = {"NCCL_P2P_DISABLE": "1"}
 _NO_CUMEM = _NO_P2P | {"NCCL_CUMEM_HOST_ENABLE": "0"}
 _TRANSPORT_VARIABLES = {"no-p2p": _NO_P2P, "no-cumem": _NO_CUMEM, "sockets": _NO_CUMEM | {"NCCL_SHM_DISABLE": "1"}}
 
 
-def rank_threads(plan: Plan) -> int:
-    return max(1, plan.machine.cpus // plan.layout.tp)
+class Surroundings(Struct, frozen=True):
+    """The part of a plan from which a rank's own host makes its environment."""
+
+    rank: int
+    card_uuids: list[str]
+    threads: int
+    interface: str
+    fabric: Fabric
+
+
+def rank_threads(plan: Plan, rank: int) -> int:
+    places = [each.host for each in plan.layout.ranks]
+    return max(1, plan.host_of(rank).cpus // places.count(places[rank]))
+
+
+def surroundings_of(plan: Plan, rank: int) -> Surroundings:
+    gpu = plan.layout.ranks[rank].gpu
+    cards = [card.uuid for card in (plan.layout.gpus if plan.layout.layerwise else [gpu]) if card]
+    threads = 1 if gpu else rank_threads(plan, rank)
+    return Surroundings(rank, cards, threads, plan.host_of(rank).interface, plan.layout.fabric)
 
 
 def rank_environment(plan: Plan, rank: int) -> dict[str, str]:
-    gpu, fabric = plan.layout.ranks[rank].gpu, plan.layout.fabric
+    return environment_in(surroundings_of(plan, rank))
+
+
+def environment_in(own: Surroundings) -> dict[str, str]:
+    fabric, threads = own.fabric, str(own.threads)
     inherited = {
         name: value
         for name, value in os.environ.items()
         if name in _KEPT or not (name in _DROPPED or name.startswith(_DROPPED_PREFIXES))
     }
-    threads = "1" if gpu else str(rank_threads(plan))
     environment = {"NCCL_DEBUG": "WARN"} | inherited
     environment |= {
-        "CUDA_VISIBLE_DEVICES": ",".join(
-            card.uuid for card in (plan.layout.gpus if plan.layout.layerwise else [gpu]) if card
-        ),
+        "CUDA_VISIBLE_DEVICES": ",".join(own.card_uuids),
         "CUDA_MODULE_LOADING": "LAZY",
         # The packed kernels count on fused multiply-adds, which newer Tritons no longer make by default.
         "TRITON_DEFAULT_FP_FUSION": "1",
@@ -52,9 +70,9 @@ def rank_environment(plan: Plan, rank: int) -> dict[str, str]:
         "OPENBLAS_NUM_THREADS": "1",
         "PYTHONUNBUFFERED": "1",
         "PYTHONIOENCODING": "utf-8:backslashreplace",
-        # Nothing listens beyond loopback.
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
+        # Nothing listens beyond loopback, or the interface that was named. To NCCL, a bare name is a prefix.
+        "GLOO_SOCKET_IFNAME": own.interface,
+        "NCCL_SOCKET_IFNAME": f"={own.interface}",
         "NCCL_IB_DISABLE": "1",
         "NCCL_RAS_ENABLE": "0",
         # The plan counts NCCL's buffers, so their number is fixed.
@@ -65,14 +83,15 @@ def rank_environment(plan: Plan, rank: int) -> dict[str, str]:
     }
     if fabric.shared_card:
         # NCCL refuses two ranks on one card unless they seem to be on different hosts.
-        environment["NCCL_HOSTID"] = f"tplocal-{os.getpid()}-{rank}"
-    return environment | _import_path(inherited) | _TRANSPORT_VARIABLES.get(fabric.transport, {})
+        environment["NCCL_HOSTID"] = f"tplocal-{os.getpid()}-{own.rank}"
+    environment["PYTHONPATH"] = import_path(os.environ.get("PYTHONPATH", ""))
+    return environment | _TRANSPORT_VARIABLES.get(fabric.transport, {})
 
 
-def _import_path(inherited: Mapping[str, str]) -> dict[str, str]:
-    """Ranks must run this copy of tplocal, even if the caller found it through sys.path."""
+def import_path(inherited: str) -> str:
+    """A PYTHONPATH under which another interpreter runs this copy of tplocal, even one found through sys.path."""
     home = str(Path(tplocal.__file__).absolute().parent.parent)
     installed = home in (*site.getsitepackages(), site.getusersitepackages())
     # An empty entry or a dot means the current folder, where a stray torch.py would be imported.
-    entries = [entry for entry in inherited.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", ".")]
-    return {"PYTHONPATH": os.pathsep.join(entries if installed else [home, *entries])}
+    entries = [entry for entry in inherited.split(os.pathsep) if entry not in ("", ".")]
+    return os.pathsep.join(entries if installed else [home, *entries])

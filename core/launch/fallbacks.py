@@ -17,7 +17,7 @@ _TRANSPORT_FAILURES = ("collective-hang", "wrong-sum", "nccl-shm", "nccl-peer-ac
 def fallback_transports(plan: Plan) -> list[Transport]:
     fabric = plan.layout.fabric
     slower = slower_than(fabric.transport) if fabric.link else []
-    return [transport for transport in slower if fabric.over(transport).shm_bytes <= plan.machine.shm_bytes]
+    return [transport for transport in slower if not fabric.over(transport).shm_need(plan.machine).short]
 
 
 def with_fallbacks(plan: Plan, run: Callable[[Plan, Callable[[], None]], None], emit: Listener) -> None:

@@ -1,4 +1,4 @@
-"""One rank, as the launcher holds it."""
+"""A rank on this host."""
 
 import os
 import queue
@@ -9,32 +9,24 @@ import subprocess
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
-from tplocal.core.launch.channel import Channel, PeerGoneError
-from tplocal.core.messages import AnyAssignment, Crash, Phase, Report
-from tplocal.core.text.printable import printable
-
-_LONGEST_LINE_BYTES = 4096
-_TAIL_LINES = 40
+from tplocal.core.hardware.host import Cgroups
+from tplocal.core.launch.channel import PeerGoneError
+from tplocal.core.launch.handle import RankHandle
+from tplocal.core.messages import AnyAssignment
 
 
-class RankProcess:
+class RankProcess(RankHandle):
     def __init__(
         self, assignment: AnyAssignment, environment: Mapping[str, str], inherited_fds: Sequence[int] = ()
     ) -> None:
         """The rank is killed when the calling thread ends, so that thread must outlive it."""
-        self.rank = assignment.rank
-        self.phase: Phase = "starting"
-        self.crash: Crash | None = None
-        self.ended_at: float | None = None  # when its crash or its closed socket was seen
-        self.tail: deque[str] = deque(maxlen=_TAIL_LINES)
-        self._partial_line = b""
+        self._oom_kills = Cgroups().oom_kills()
         self._stack_fd = os.memfd_create("tplocal-stack")
 
         ours, theirs = socket.socketpair()
@@ -51,9 +43,7 @@ class RankProcess:
                 start_new_session=True,
             )
         assert self.process.stdout
-        self.output = self.process.stdout
-        os.set_blocking(self.output.fileno(), False)
-        self.channel: Channel[Report] = Channel(ours, Report)
+        super().__init__(assignment.rank, self.process.pid, self.process.stdout, ours)
 
         # A frozen rank stops reading. Only this thread then waits, never a front end.
         self._outbox: queue.SimpleQueue[msgspec.Struct | None] = queue.SimpleQueue()
@@ -69,25 +59,11 @@ class RankProcess:
             while (message := self._outbox.get()) is not None:
                 self.channel.send(message)
 
-    def read_lines(self) -> list[str] | None:
-        """What the rank has printed since the last call, or None once its output is closed."""
-        try:
-            data = os.read(self.output.fileno(), 1 << 16)
-        except BlockingIOError:
-            return []
-        if not data and not self._partial_line:
-            return None
-        *whole, self._partial_line = re.split(rb"[\r\n]", self._partial_line + (data or b"\n"))
-        if len(self._partial_line) > _LONGEST_LINE_BYTES:
-            whole.append(self._partial_line)
-            self._partial_line = b""
-        lines = [printable(line[:_LONGEST_LINE_BYTES].decode(errors="replace")) for line in whole if line.strip()]
-        self.tail.extend(lines)
-        return lines
+    def oom_kills_rose(self) -> bool | None:
+        kills = Cgroups().oom_kills()
+        return None if kills is None or self._oom_kills is None else kills > self._oom_kills
 
-    @property
     def frozen(self) -> bool:
-        """Stopped by a signal or a debugger."""
         return self._proc("stat").rpartition(")")[2].split()[:1] in (["T"], ["t"])
 
     def request_stack(self) -> None:
@@ -98,7 +74,6 @@ class RankProcess:
             self.process.send_signal(signal.SIGCONT)
 
     def stack(self) -> str:
-        """The main thread's, innermost call first. Empty until the rank has answered."""
         threads = os.pread(self._stack_fd, 1 << 18, 0).decode(errors="replace").split("\n\n")
         return next((text.partition("\n")[2].rstrip() for text in threads if "_run_module_as_main" in text), "")
 
@@ -124,7 +99,7 @@ class RankProcess:
             os.killpg(self.process.pid, number)
 
     def exit_status(self) -> int | None:
-        """As `Popen.returncode`, but without reaping, which would free the group's id for reuse."""
+        # Without reaping, which would free the group's id for reuse.
         try:
             result = os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:  # the calling program ignores SIGCHLD

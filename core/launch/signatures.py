@@ -15,6 +15,7 @@ def shm_remedy(plan: Plan) -> str:
 def recognise(plan: Plan, rank: int, output: str) -> Problem | None:
     """The specific signatures come first: NCCL wraps most of them in one general error."""
     own, capacity = plan.layout.ranks[rank], plan.layout.capacity
+    other_build = build_remedy(plan.host_of(rank), plan.gpus_beside(rank))
     smaller = max(2, min(capacity.context, capacity.cache_tokens // 2))
     less_memory = f"or launch with less: --context {smaller} --cache {smaller}"
     signatures = [
@@ -35,13 +36,13 @@ def recognise(plan: Plan, rank: int, output: str) -> Problem | None:
             r"driver on your system is too old|driver version is insufficient|unsupported PTX version",
             "driver-too-old",
             "the NVIDIA driver is too old for this build of torch.",
-            build_remedy(plan.machine, plan.layout.gpus),
+            other_build,
         ),
         (
             r"no kernel image is available|not compiled with CUDA enabled",
             "gpu-unsupported",
             "this build of torch has no kernels for the card.",
-            build_remedy(plan.machine, plan.layout.gpus),
+            other_build,
         ),
         (
             r"Error 80[34]|unsupported display driver|Driver/library version mismatch",

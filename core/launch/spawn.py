@@ -4,7 +4,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
@@ -14,7 +14,7 @@ from tplocal.core.hardware.host import cores_of_node
 from tplocal.core.hardware.machine import Gpu
 from tplocal.core.launch.environment import rank_environment, rank_threads
 from tplocal.core.launch.process import RankProcess
-from tplocal.core.messages import Assignment, DraftModel, ForeignAssignment
+from tplocal.core.messages import Assignment, DraftModel, ForeignAssignment, Rendezvous, SharedStore
 from tplocal.core.plan.layerwise import placement_slack_bytes
 from tplocal.core.plan.plan import Plan
 from tplocal.core.settings import DTYPE_BYTES
@@ -25,28 +25,39 @@ _KILL_SECONDS = 20.0
 
 
 @contextmanager
-def running_ranks(plan: Plan) -> Iterator[list[RankProcess]]:
+def running_ranks(
+    plan: Plan, store: SharedStore | None = None, remote_followers: Sequence[socket.socket] = ()
+) -> Iterator[list[RankProcess]]:
+    """Those of this host, which come first. Rank 0 takes over the sockets to the ranks of other hosts."""
     ranks: list[RankProcess] = []
     try:
         model = plan.checkpoint.model
         if isinstance(model, ForeignModel):
             ranks.append(RankProcess(_foreign_assignment(plan, model), rank_environment(plan, 0)))
         else:
-            _start_shards(plan, model, ranks)
+            _start_shards(plan, model, store, remote_followers, ranks)
         yield ranks
     finally:
-        _end(ranks)
+        end_ranks(ranks)
 
 
-def _start_shards(plan: Plan, model: ModelDescription, started: list[RankProcess]) -> None:
+def _start_shards(
+    plan: Plan,
+    model: ModelDescription,
+    store: SharedStore | None,
+    remote_followers: Sequence[socket.socket],
+    started: list[RankProcess],
+) -> None:
     with ExitStack() as inherited:
         # A file without a name: private, unique to this launch, and gone however the launch ends.
         rendezvous_fd = os.memfd_create("tplocal-rendezvous")
         inherited.callback(os.close, rendezvous_fd)
-        pairs = [[inherited.enter_context(end).fileno() for end in socket.socketpair()] for _ in plan.layout.ranks[1:]]
-        for rank in range(plan.layout.tp):
-            step_fds = [pairs[rank - 1][1]] if rank else [pair[0] for pair in pairs]
-            assignment = assignment_of(plan, model, rank, rendezvous_fd, step_fds)
+        remote_fds = [inherited.enter_context(each).fileno() for each in remote_followers]
+        count = plan.layout.tp - len(remote_fds)
+        pairs = [[inherited.enter_context(end).fileno() for end in socket.socketpair()] for _ in range(1, count)]
+        for rank in range(count):
+            step_fds = [pairs[rank - 1][1]] if rank else [*remote_fds, *(pair[0] for pair in pairs)]
+            assignment = assignment_of(plan, model, rank, store or rendezvous_fd, step_fds)
             started.append(RankProcess(assignment, rank_environment(plan, rank), [rendezvous_fd, *step_fds]))
 
 
@@ -55,7 +66,7 @@ def _foreign_assignment(plan: Plan, model: ForeignModel) -> ForeignAssignment:
     return ForeignAssignment(
         gpu_uuids=[gpu.uuid for gpu in plan.layout.gpus],
         weight_limits=[rank.memory.weights + slack(not place) for place, rank in enumerate(plan.layout.ranks)],
-        threads=rank_threads(plan),
+        threads=rank_threads(plan, 0),
         folder=str(plan.checkpoint.folder),
         vocabulary=model.vocabulary,
         dtype=plan.dtype,
@@ -65,7 +76,7 @@ def _foreign_assignment(plan: Plan, model: ForeignModel) -> ForeignAssignment:
 
 
 def assignment_of(
-    plan: Plan, model: ModelDescription, rank: int, rendezvous_fd: int, step_fds: list[int]
+    plan: Plan, model: ModelDescription, rank: int, rendezvous: Rendezvous, step_fds: list[int]
 ) -> Assignment:
     own, shards, draft = plan.layout.ranks[rank], plan.layout.shards, None
     if rank == 0 and (small := plan.checkpoint.draft) and isinstance(small.model, ModelDescription):
@@ -73,7 +84,7 @@ def assignment_of(
     return Assignment(
         rank=rank,
         gpu_uuid=own.gpu.uuid if own.gpu else None,
-        threads=rank_threads(plan),
+        threads=rank_threads(plan, rank),
         model=model,
         shard=shards[rank],
         vocabulary_sizes=[shard.outer.vocabulary.size for shard in shards],
@@ -81,22 +92,24 @@ def assignment_of(
         dtype=plan.dtype,
         capacity=plan.layout.capacity,
         scratch_bytes=own.memory.scratch,
-        pinned_memory=own.gpu is not None and not plan.machine.wsl,
+        pinned_memory=own.gpu is not None and not plan.host_of(rank).wsl,
         nccl=own.gpu is not None and plan.layout.fabric.transport != "gloo",
-        rendezvous_fd=rendezvous_fd,
+        rendezvous=rendezvous,
         step_fds=step_fds,
         draft=draft,
-        cores=_cores_near(plan, own.gpu) if own.gpu else [],
+        cores=cores_near(own.gpu, plan.gpus_beside(rank)),
     )
 
 
-def _cores_near(plan: Plan, gpu: Gpu) -> list[int]:
+def cores_near(gpu: Gpu | None, in_use: Sequence[Gpu]) -> list[int]:
     """A rank spins while it waits, so its node must have a core for each of its ranks, and one to spare."""
-    cores = [] if gpu.numa is None else cores_of_node(gpu.numa)
-    return cores if len(cores) > sum(other.numa == gpu.numa for other in plan.layout.gpus) else []
+    if gpu is None or gpu.numa is None:
+        return []
+    cores = cores_of_node(gpu.numa)
+    return cores if len(cores) > sum(other.numa == gpu.numa for other in in_use) else []
 
 
-def _end(ranks: list[RankProcess]) -> None:
+def end_ranks(ranks: list[RankProcess]) -> None:
     segments = {path for rank in ranks for path in rank.shared_segments()}
     for number, seconds in ((signal.SIGTERM, _TERMINATE_SECONDS), (signal.SIGKILL, _KILL_SECONDS)):
         deadline = time.monotonic() + seconds

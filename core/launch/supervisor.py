@@ -1,20 +1,19 @@
 """Run one set of ranks from start to end, on the calling thread."""
 
-import re
 import selectors
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from tplocal.core.errors import TplocalError
-from tplocal.core.events import Level, Listener, LogLine, Notice, RankProgress
-from tplocal.core.hardware.host import Cgroups
+from tplocal.core.events import Listener, LogLine, Notice, RankProgress
 from tplocal.core.launch.channel import PeerGoneError
 from tplocal.core.launch.deadlines import Watchdog
 from tplocal.core.launch.diagnosis import explain_end, explain_stall
+from tplocal.core.launch.handle import RankHandle, classify
+from tplocal.core.launch.hosts import Hosts
 from tplocal.core.launch.process import RankProcess
-from tplocal.core.launch.spawn import running_ranks
 from tplocal.core.messages import Crash, Finding, Measured, Progress, Report, StepDone
 from tplocal.core.plan.plan import Plan
 
@@ -49,24 +48,23 @@ class Supervisor:
         self._on_ready = on_ready
         self._watchdog = Watchdog(plan, stall_timeout)
         self._selector = selectors.PollSelector()
-        self._ranks: list[RankProcess] = []
-        self._oom_kills = Cgroups().oom_kills()
+        self._ranks: Sequence[RankHandle] = []
 
-    def run(self, stop: threading.Event) -> None:
-        """Return once stopped, or raise the first failure. Either way no rank is left."""
-        with running_ranks(self._plan) as self._ranks:
+    def run(self, hosts: Hosts, stop: threading.Event, unwanted: Callable[[], bool]) -> None:
+        """Return once stopped or unwanted, or raise the first failure. Either way no rank is left."""
+        with hosts.running_ranks(self._plan) as self._ranks:
             for rank in self._ranks:
                 self._selector.register(rank.output, selectors.EVENT_READ, (rank, self._read_output))
                 self._selector.register(rank.channel.connection, selectors.EVENT_READ, (rank, self._read_reports))
-                self._emit(RankProgress(rank.rank, rank.process.pid, "starting"))
+                self._emit(RankProgress(rank.rank, rank.pid, "starting"))
             try:
-                self._watch(stop)
+                self._watch(hosts, stop, unwanted)
             except TplocalError as error:
                 # Open requests hear the cause now: freeing a large card can take seconds.
                 self._client.end(error)
                 raise
 
-    def _watch(self, stop: threading.Event) -> None:
+    def _watch(self, hosts: Hosts, stop: threading.Event, unwanted: Callable[[], bool]) -> None:
         checked_at = time.monotonic()
         while not stop.is_set():
             self._pump(_TICK_SECONDS)
@@ -75,21 +73,26 @@ class Supervisor:
                 self._settle()
                 # A service manager signals the launcher and its ranks together.
                 if not stop.is_set():
-                    raise explain_end(self._plan, self._ranks, self._oom_kills, Cgroups().oom_kills())
+                    hosts.check(troubled=True)
+                    raise explain_end(self._plan, self._ranks)
             elif time.monotonic() - checked_at >= _TICK_SECONDS:
                 checked_at = time.monotonic()
-                self._check_on_ranks()
+                self._check_on_ranks(hosts)
+                if unwanted():
+                    return
 
-    def _check_on_ranks(self) -> None:
+    def _check_on_ranks(self, hosts: Hosts) -> None:
+        hosts.check()
         for rank in self._ranks:
             # A child of the rank may still hold its socket open.
             if rank.exit_status() is not None:
                 rank.ended_at = time.monotonic()
                 return
-        frozen = any(rank.frozen for rank in self._ranks)
+        frozen = any(rank.frozen() for rank in self._ranks)
         self._client.healthy = not frozen
         if limit := self._watchdog.overdue(self._ranks, working=self._client.working, frozen=frozen):
-            raise explain_stall(self._ranks, limit)
+            hosts.check(troubled=True)
+            raise explain_stall(self._plan, self._ranks, limit)
 
     def _pump(self, timeout: float) -> None:
         for key, _ in self._selector.select(timeout):
@@ -106,14 +109,14 @@ class Supervisor:
                 break
         self._pump(0)
 
-    def _read_output(self, rank: RankProcess) -> None:
+    def _read_output(self, rank: RankHandle) -> None:
         lines = rank.read_lines()
         if lines is None:
             self._selector.unregister(rank.output)
         for line in lines or []:
-            self._emit(LogLine(rank.rank, *_classify(line)))
+            self._emit(LogLine(rank.rank, *classify(line)))
 
-    def _read_reports(self, rank: RankProcess) -> None:
+    def _read_reports(self, rank: RankHandle) -> None:
         try:
             reports = rank.channel.receive_ready()
         except PeerGoneError:
@@ -124,15 +127,17 @@ class Supervisor:
             self._watchdog.progress()
             self._handle(rank, report)
 
-    def _handle(self, rank: RankProcess, report: Report) -> None:
+    def _handle(self, rank: RankHandle, report: Report) -> None:
         match report:
             case StepDone() | Measured():
                 self._client.deliver(rank.rank, report)
             case Progress(phase, done, total):
                 rank.phase = phase
-                self._emit(RankProgress(rank.rank, rank.process.pid, phase, done, total))
+                self._emit(RankProgress(rank.rank, rank.pid, phase, done, total))
                 if all(each.phase == "ready" and not each.ended_at for each in self._ranks):
-                    self._client.attach(self._ranks[0])
+                    leader = self._ranks[0]
+                    assert isinstance(leader, RankProcess)  # rank 0 is always on this host
+                    self._client.attach(leader)
                     self._on_ready()
             case Finding(problem):
                 self._emit(Notice(problem))
@@ -140,11 +145,3 @@ class Supervisor:
                 rank.crash, rank.ended_at = report, time.monotonic()
                 for line in report.traceback.splitlines():
                     self._emit(LogLine(rank.rank, "error", line))
-
-
-def _classify(line: str) -> tuple[Level, str]:
-    if line.startswith("INFO "):
-        return "info", line.removeprefix("INFO ")
-    if re.search(r"error|fatal|traceback", line, re.IGNORECASE):
-        return "error", line.removeprefix("ERROR ")
-    return "warning" if "warn" in line.lower() else "info", line.removeprefix("WARNING ")

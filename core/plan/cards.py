@@ -61,7 +61,7 @@ def best_of(layouts: Sequence[Layout]) -> Layout:
         key=lambda layout: (
             layout.context,
             -layout.shortfall_bytes,
-            -layout.host_ram_bytes * layout.host_ram_short,
+            -layout.host_ram.need_bytes * layout.host_ram.short,
             layout.tokens_per_second,
         ),
     )

@@ -12,9 +12,10 @@ from tplocal.core.hardware.torch_build import build_problems, can_run
 from tplocal.core.plan import lossy
 from tplocal.core.plan.cards import CardChooser
 from tplocal.core.plan.layout import Goal, Layout, fit
-from tplocal.core.plan.plan import IdleGpu, Need, Plan
+from tplocal.core.plan.need import Need
+from tplocal.core.plan.plan import IdleGpu, Plan
 from tplocal.core.plan.speculation import pays_when_mostly_right
-from tplocal.core.settings import Settings, as_flags
+from tplocal.core.settings import Settings, as_flags, flag_of
 from tplocal.core.units import GIB, ceil_div, counted, format_bytes
 
 _SEVERITIES = ("error", "warning", "info")
@@ -64,8 +65,10 @@ def idle_gpus(
 def problems(plan: Plan, settings: Settings, goal: Goal) -> list[Problem]:
     found = [
         *(plan.machine.problems if settings.gpus != "cpu" else ()),
+        *(problem for other in plan.machine.others for problem in other.problems),
         *_memory_problems(plan, settings, goal),
-        *build_problems(plan.machine, plan.layout.gpus),
+        *build_problems(plan.machine, plan.gpus_beside(0)),
+        *_pool_problems(plan, settings, goal),
         *_host_problems(plan),
         *_device_problems(plan, settings),
         *_model_problems(plan, settings),
@@ -85,7 +88,9 @@ def _memory_problems(plan: Plan, settings: Settings, goal: Goal) -> Iterator[Pro
             f"and a context of only {layout.capacity.context:,} tokens."
         )
         if fix := _setting_that_fits(plan, goal):
-            remedy = "It fits without --split." if "split" in dict(fix) else f"It fits with {as_flags(fix)}."
+            remedy = (
+                f"It fits without {flag_of(fix[0][0])}." if fix[0][1] == "auto" else f"It fits with {as_flags(fix)}."
+            )
         else:
             offers = list(lossy.ways_to_fit(goal, layout))
             remedy = " ".join([*(sentence for sentence, _ in offers), *_other_ways_to_fit(plan, goal)])
@@ -101,6 +106,9 @@ def _memory_problems(plan: Plan, settings: Settings, goal: Goal) -> Iterator[Pro
         fix = ()
         if longer.context > layout.context:
             remedy, fix = f"--tp {longer.tp} reaches {longer.context:,}.", change(tp=longer.tp)
+        elif (uncapped := _without_cap(goal, layout)).context > layout.context:
+            remedy = f"Without --gpu-memory-utilization it reaches {uncapped.context:,}."
+            fix = change(gpu_memory_utilization="auto")
         elif (plain := _without_speculation(goal, layout)).context > layout.context:
             remedy, fix = f"--speculate off reaches {plain.context:,}. {remedy}", change(speculate="off")
         elif offer := lossy.way_to_longer_context(goal, layout):
@@ -109,6 +117,10 @@ def _memory_problems(plan: Plan, settings: Settings, goal: Goal) -> Iterator[Pro
     elif settings.cache and layout.capacity.cache_tokens < settings.cache:
         message = f"There is memory for a cache of {layout.capacity.cache_tokens:,} tokens, not {settings.cache:,}."
         yield Problem("cache-reduced", "warning", message)
+
+
+def _without_cap(goal: Goal, layout: Layout) -> Layout:
+    return fit(replace(goal, card_fraction=None), layout.gpus) if goal.card_fraction and layout.gpus else layout
 
 
 def _without_speculation(goal: Goal, layout: Layout) -> Layout:
@@ -123,13 +135,15 @@ def _setting_that_fits(plan: Plan, goal: Goal) -> Fix:
     devices = [rank.gpu for rank in layout.ranks]
     if goal.split and fit(free_goal, devices).fits:
         return change(split="auto")
+    if _without_cap(goal, layout).fits:
+        return change(gpu_memory_utilization="auto")
     if goal.dtype_bytes > 2 and fit(replace(goal, dtype_bytes=2), devices).fits:
         return change(dtype="bfloat16")
     if fitting := next((option for option in plan.options if option.fits), None):
         return change(tp=fitting.tp)
     if _without_speculation(goal, layout).fits:
         return change(speculate="off")
-    if layout.gpus:
+    if layout.gpus and not plan.machine.others:
         cards = [gpu for gpu in plan.machine.gpus if can_run(plan.machine, gpu)]
         if len(cards) > len(plan.options):
             chooser = CardChooser(free_goal, cards)
@@ -163,6 +177,18 @@ def _listed(names: list[str]) -> str:
     return f" ({', '.join(names)})" if names else ""
 
 
+def _pool_problems(plan: Plan, settings: Settings, goal: Goal) -> Iterator[Problem]:
+    if not plan.machine.others:
+        if settings.interface:
+            yield Problem("one-host", "info", "This plan is for this host alone. Others join under torchrun.")
+        return
+    own = [rank.gpu for rank in plan.layout.ranks if not rank.host]
+    alone = fit(replace(goal, machine=msgspec.structs.replace(plan.machine, others=()), split=None), own)
+    if alone.context >= max(1, plan.layout.context) and alone.tokens_per_second > plan.layout.tokens_per_second:
+        rates = f"{alone.tokens_per_second:.1f} against {plan.layout.tokens_per_second:.1f} tok/s"
+        yield Problem("faster-alone", "info", f"The first host alone holds it, and is predicted to be faster: {rates}.")
+
+
 def _host_problems(plan: Plan) -> Iterator[Problem]:
     if plan.host_ram.short and not plan.layout.shortfall_bytes:
         yield Problem(
@@ -180,17 +206,17 @@ def _host_problems(plan: Plan) -> Iterator[Problem]:
             f"Start the container with {plan.layout.fabric.shm_flag}.",
         )
     if plan.disk and plan.disk.short:
-        yield Problem(
-            "disk-full",
-            "error",
-            f"The disk that holds the model cache is {_shortage(plan.disk)}.",
-            "Make room there, or choose another place: export HF_HOME=/some/large/disk",
-        )
+        yield disk_problem(plan.disk)
+
+
+def disk_problem(disk: Need) -> Problem:
+    remedy = "Make room there, or choose another place: export HF_HOME=/some/large/disk"
+    return Problem("disk-full", "error", f"The disk that holds the model cache is {_shortage(disk)}.", remedy)
 
 
 def _shortage(need: Need) -> str:
     missing, needed, free = map(format_bytes, (need.need_bytes - need.have_bytes, need.need_bytes, need.have_bytes))
-    return f"{missing} short ({needed} needed, {free} free)"
+    return f"{missing} short{need.host and f' on {need.host}'} ({needed} needed, {free} free)"
 
 
 def _model_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:
@@ -234,8 +260,10 @@ def _device_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:
     layout = plan.layout
     if not layout.gpus and settings.gpus != "cpu" and not any(p.severity == "error" for p in plan.machine.problems):
         yield Problem("no-gpu", "info", "No GPU was found, so the model runs on the CPU.")
+    if settings.gpu_memory_utilization and not layout.gpus:
+        yield Problem("no-card-to-cap", "info", "On the CPU, --gpu-memory-utilization has no effect.")
     if old := next((gpu for gpu in layout.gpus if gpu.below((8, 0))), None):
-        card = f"GPU {old.index} ({old.short_name})"
+        card = f"GPU {old.index} ({old.short_name}){old.host and f' on {old.host}'}"
         if plan.dtype == "bfloat16":
             message = f"{card} cannot compute in bfloat16."
             yield Problem("no-bfloat16", "error", message, "Use --dtype float16.", change(dtype="float16"))

@@ -24,6 +24,7 @@ from tplocal.core.plan.memory import (
     headroom_bytes,
     launcher_bytes,
 )
+from tplocal.core.plan.need import Need, tightest
 from tplocal.core.plan.sharding import deal_shards
 from tplocal.core.scheduling.pages import PAGE_TOKENS
 from tplocal.core.units import ceil_div
@@ -49,6 +50,7 @@ class Goal:
     split: tuple[float, ...] | None
     speculates: bool = False
     draft: ModelDescription | None = None
+    card_fraction: float | None = None  # the most that may be taken of a card's whole memory
 
     @property
     def parameters(self) -> int:
@@ -68,6 +70,7 @@ class RankPlan:
     memory: RankMemory
     free_bytes: int  # ranks on one device each count a part of it
     budget_bytes: int  # less the headroom
+    host: int  # its index among the machine's hosts
 
 
 @dataclass(frozen=True)
@@ -77,8 +80,7 @@ class Layout:
     fabric: Fabric
     tokens_per_second: float
     shards: list[Shard]  # by rank; none where transformers runs the model
-    host_ram_bytes: int
-    host_ram_short: bool
+    host_ram: Need
 
     @property
     def layerwise(self) -> bool:
@@ -99,7 +101,7 @@ class Layout:
 
     @property
     def fits(self) -> bool:
-        return not self.shortfall_bytes and not self.host_ram_short
+        return not self.shortfall_bytes and not self.host_ram.short
 
     @property
     def context(self) -> int:
@@ -149,24 +151,28 @@ class _Trial:
                 footprint(model, shard, leader=not rank, fabric=self._fabric, draft=None if rank else draft)
                 for rank, shard in enumerate(self._shards)
             ]
-        self._free = [(gpu.free_bytes if gpu else goal.machine.ram_bytes) // gpus.count(gpu) for gpu in gpus]
-        self._budgets = [free - self._reserved(gpu) for gpu, free in zip(gpus, self._free, strict=True)]
+        self._places = machine.places(gpus)
+        rooms = list(map(self._room, gpus, self._places, machine.sharers(gpus)))
+        self._free, self._budgets = [free for free, _ in rooms], [budget for _, budget in rooms]
         self._shortest = min(SHORTEST_CONTEXT, goal.context)
         self.context = self._longest_context(min)
         self.merit = (self.context, sum(min(0, spare) for spare in self._spare(self._shortest)))
 
-    def _reserved(self, gpu: Gpu | None) -> int:
-        """A rank's part of the device's free memory that the plan must leave alone."""
-        host = self._host_base_bytes() + self._goal.machine.ram_bytes // 50
+    def _room(self, gpu: Gpu | None, place: int, sharers: int) -> tuple[int, int]:
+        """A rank's part of its device's free memory, and how much of that the plan may use."""
+        ram_bytes = self._goal.machine.hosts[place].ram_bytes
+        host = self._host_base_bytes(place) + ram_bytes // 50
         if gpu is None:
-            return ceil_div(host, len(self._gpus))
-        return ceil_div(headroom_bytes(gpu) + gpu.unified * host, self._gpus.count(gpu))
+            return ram_bytes // sharers, (ram_bytes - host) // sharers
+        usable = gpu.free_bytes - headroom_bytes(gpu) - gpu.unified * host
+        return gpu.free_bytes // sharers, min(usable, int((self._goal.card_fraction or 1) * gpu.total_bytes)) // sharers
 
-    def _host_base_bytes(self) -> int:
+    def _host_base_bytes(self, place: int) -> int:
         """Files in /dev/shm count as RAM as well. The page cache does not: the kernel gives it back."""
-        total = launcher_bytes(self._goal.model) + self._fabric.shm_bytes
+        each = self._fabric.rank_shm_bytes
         if self._on_gpu:
-            total += len(self._gpus) * (GPU_RANK_HOST_BYTES + (NCCL_HOST_BYTES if self._fabric.link else 0))
+            each += GPU_RANK_HOST_BYTES + (NCCL_HOST_BYTES if self._fabric.link else 0)
+        total = launcher_bytes(self._goal.model) + self._places.count(place) * each
         return total if self._shards else total + layerwise.TRANSFORMERS_HOST_BYTES
 
     def _capacity(self, context: int, cache_tokens: int, conversations: int = 1) -> Capacity:
@@ -262,7 +268,7 @@ class _Trial:
         )
         capacity = self._roomiest(context, wanted)
         memories = [footprint.memory(capacity) for footprint in self._footprints]
-        ranks = list(map(RankPlan, self._gpus, self._shares, memories, self._free, self._budgets))
+        ranks = list(map(RankPlan, self._gpus, self._shares, memories, self._free, self._budgets, self._places))
         if isinstance(goal.model, ForeignModel):
             seconds = layerwise.step_seconds(goal.model, self._shares, rates, goal.dtype_bytes)
         else:
@@ -270,5 +276,12 @@ class _Trial:
             share = self._draft_seconds() / seconds
             costs = speculation.draft_costs(goal.model, capacity.draft_lengths, self._on_gpu, share)
             capacity = replace(capacity, draft_costs=costs)
-        host = self._host_base_bytes() + sum(rank.memory.total for rank in ranks if not rank.gpu or rank.gpu.unified)
-        return Layout(ranks, capacity, self._fabric, 1 / seconds, self._shards, host, host > goal.machine.ram_bytes)
+        return Layout(ranks, capacity, self._fabric, 1 / seconds, self._shards, self._host_ram(ranks))
+
+    def _host_ram(self, ranks: list[RankPlan]) -> Need:
+        machine, in_ram = self._goal.machine, [rank for rank in ranks if not rank.gpu or rank.gpu.unified]
+        needed = [
+            self._host_base_bytes(place) + sum(rank.memory.total for rank in in_ram if rank.host == place)
+            for place in range(len(machine.hosts))
+        ]
+        return tightest(machine, needed, (host.ram_bytes for host in machine.hosts))

@@ -1,12 +1,13 @@
 """What it costs a set of cards to talk: time for an all-reduce, and memory for NCCL's buffers."""
 
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import chain, combinations
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from tplocal.core.hardware.machine import Gpu, Link, Machine, Transport, slower_than
+from tplocal.core.plan.need import Need, tightest
 from tplocal.core.units import GIB, MIB, ceil_div
 
 # A small all-reduce costs a fixed time and a time for each further rank. docs/planning.md has the fit.
@@ -20,6 +21,8 @@ _LOOPBACK = 3.0
 # Ranks that share a card take turns on it, a time slice for each hop.
 _SHARED_CARD_SECONDS = 4.5e-3
 _GLOO_SECONDS = 200e-6
+_NETWORK_HOP_SECONDS = 60e-6
+_UNKNOWN_NETWORK_BYTES_PER_SECOND = 1e9 / 8
 _NVLINK_BYTES_PER_SECOND = 50e9
 _PCIE_3_LANE_BYTES_PER_SECOND = 0.75e9
 
@@ -37,6 +40,7 @@ class Fabric(Struct, frozen=True):
     shared_card: bool = False
     bytes_per_second: float = 2e9
     transport: Transport = "default"
+    ranks_by_host: tuple[int, ...] = ()  # where there are several
 
     def over(self, transport: Transport) -> "Fabric":
         direct = transport == "default" or self.link is None
@@ -53,29 +57,34 @@ class Fabric(Struct, frozen=True):
         return self.channels * _CHANNEL_BYTES if self.link else 0
 
     @property
-    def shm_bytes(self) -> int:
+    def rank_shm_bytes(self) -> int:
         """Even over sockets NCCL keeps a pool in /dev/shm. Only gloo needs none."""
         if self.link is None or self.transport == "gloo":
             return 0
         through_shm = self.link == "pcie" and self.transport != "sockets" and not self.shared_card
-        return self.ranks * (_PROXY_BYTES + through_shm * self.buffer_bytes)
+        return _PROXY_BYTES + through_shm * self.buffer_bytes
+
+    def shm_need(self, machine: Machine) -> Need:
+        needed = [count * self.rank_shm_bytes for count in self.ranks_by_host or [self.ranks]]
+        return tightest(machine, needed, (host.shm_bytes for host in machine.hosts))
 
     @property
     def shm_flag(self) -> str:
         """Docker's option, with room to spare."""
-        return f"--shm-size={max(1, ceil_div(self.over('no-p2p').shm_bytes * 3 // 2, GIB))}g"
+        return f"--shm-size={max(1, ceil_div(self.ranks * self.over('no-p2p').rank_shm_bytes * 3 // 2, GIB))}g"
 
     def all_reduce_seconds(self, message_bytes: int) -> float:
         if self.ranks == 1:
             return 0.0
+        transfer = 2 * (self.ranks - 1) / self.ranks * message_bytes / self.bytes_per_second
+        network = 2 * len(self.ranks_by_host) * _NETWORK_HOP_SECONDS + transfer if self.ranks_by_host else 0
         if self.link is None or self.transport == "gloo":
-            return self.ranks * _GLOO_SECONDS
+            return self.ranks * _GLOO_SECONDS + network
         if self.shared_card:
             return (self.ranks - 1) * _SHARED_CARD_SECONDS
         fixed, per_rank = _LATENCY_SECONDS[self.link]
-        transfer = 2 * (self.ranks - 1) / self.ranks * message_bytes / self.bytes_per_second
         detour = (_ACROSS_SOCKETS if self.across_sockets else 1) * (_LOOPBACK if self.transport == "sockets" else 1)
-        return (fixed + per_rank * (self.ranks - 1) + transfer) * detour
+        return network or (fixed + per_rank * (self.ranks - 1) + transfer) * detour
 
     def describe(self) -> str:
         if self.link is None or self.shared_card:
@@ -89,14 +98,26 @@ class Fabric(Struct, frozen=True):
 def fabric_of(machine: Machine, gpus: Sequence[Gpu | None]) -> Fabric:
     """Over the fastest transport that is not known to fail and that /dev/shm has room for."""
     fabric = ideal_fabric(machine, gpus)
-    if fabric.shm_bytes <= machine.shm_bytes:
-        return fabric
-    return next(each for each in map(fabric.over, slower_than(fabric.transport)) if each.shm_bytes <= machine.shm_bytes)
+    candidates = chain([fabric], map(fabric.over, slower_than(fabric.transport)))
+    return next(each for each in candidates if not each.shm_need(machine).short)
 
 
 def ideal_fabric(machine: Machine, gpus: Sequence[Gpu | None]) -> Fabric:
     """As it would be with enough /dev/shm."""
     cards = [gpu for gpu in gpus if gpu]
+    shared_card = len({gpu.uuid for gpu in cards}) < len(cards)
+    if machine.others:
+        places = machine.places(gpus)
+        fabric = Fabric(
+            len(gpus),
+            "pcie" if cards else None,
+            shared_card=shared_card,
+            bytes_per_second=min(
+                host.network_bytes_per_second or _UNKNOWN_NETWORK_BYTES_PER_SECOND for host in machine.hosts
+            ),
+            ranks_by_host=tuple(places.count(place) for place in range(len(machine.hosts))),
+        )
+        return fabric.over(machine.transport_for(cards))
     if len(cards) < 2:
         return Fabric(len(gpus))
     links = {machine.link(first, second) for first, second in combinations(cards, 2)}
@@ -108,7 +129,7 @@ def ideal_fabric(machine: Machine, gpus: Sequence[Gpu | None]) -> Fabric:
             len(cards),
             "pcie" if "pcie" in links else "p2p",
             across_sockets=len({gpu.numa for gpu in cards} - {None}) > 1,
-            shared_card=len({gpu.uuid for gpu in cards}) < len(cards),
+            shared_card=shared_card,
             bytes_per_second=lanes * _PCIE_3_LANE_BYTES_PER_SECOND,
         )
     return fabric.over(machine.transport_for(cards))

@@ -7,17 +7,8 @@ from tplocal.core.errors import Problem
 from tplocal.core.families.description import ModelDescription
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.plan.layout import Layout
+from tplocal.core.plan.need import Need
 from tplocal.core.settings import Dtype
-
-
-@dataclass(frozen=True)
-class Need:
-    need_bytes: int
-    have_bytes: int
-
-    @property
-    def short(self) -> bool:
-        return self.need_bytes > self.have_bytes
 
 
 @dataclass(frozen=True)
@@ -36,7 +27,6 @@ class Plan:
     reason: str  # why this layout
     options: list[Layout]  # one for each tensor-parallel size, `layout` among them
     idle: list[IdleGpu]
-    host_ram: Need
     shm: Need
     disk: Need | None  # None when there is nothing to download, or for another machine
     problems: list[Problem]
@@ -44,6 +34,17 @@ class Plan:
     @property
     def fits(self) -> bool:
         return self.layout.fits
+
+    @property
+    def host_ram(self) -> Need:
+        return self.layout.host_ram
+
+    def host_of(self, rank: int) -> Machine:
+        return self.machine.hosts[self.layout.ranks[rank].host]
+
+    def gpus_beside(self, rank: int) -> list[Gpu]:
+        """Those in use on its host, its own among them."""
+        return [each.gpu for each in self.layout.ranks if each.gpu and each.host == self.layout.ranks[rank].host]
 
     @property
     def quantisation(self) -> str:
@@ -97,9 +98,9 @@ class Plan:
             ],
             "options": [{"fits": option.fits, **_summary(option)} for option in self.options],
             "idle": [{"gpu": idle.gpu.index, "reason": idle.reason} for idle in self.idle],
-            "host_ram": vars(self.host_ram),
-            "shm": vars(self.shm),
-            "disk": vars(self.disk) if self.disk else None,
+            "host_ram": self.host_ram.as_json(),
+            "shm": self.shm.as_json(),
+            "disk": self.disk.as_json() if self.disk else None,
             "problems": [problem.as_json() for problem in self.problems],
         }
 

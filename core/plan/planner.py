@@ -16,7 +16,9 @@ from tplocal.core.plan.cards import CardChooser, best_of
 from tplocal.core.plan.layout import Goal, Layout, fit
 from tplocal.core.plan.links import ideal_fabric
 from tplocal.core.plan.lossy import with_lossy_settings
-from tplocal.core.plan.plan import Need, Plan
+from tplocal.core.plan.need import Need
+from tplocal.core.plan.plan import Plan
+from tplocal.core.plan.pooling import pooled_cards, pooled_devices
 from tplocal.core.plan.speculation import draft_model
 from tplocal.core.settings import DTYPE_BYTES, Dtype, Settings
 from tplocal.core.units import counted
@@ -28,7 +30,9 @@ def make_plan(checkpoint: Checkpoint, machine: Machine, settings: Settings) -> P
     model = with_lossy_settings(checkpoint.model, settings.quantize, settings.kv_cache == "fp8")
     checkpoint = replace(checkpoint, model=model)
     picked = pick_gpus(machine, settings)
-    tp = _forced_tp(model, settings, picked)
+    if machine.others:
+        picked = pooled_cards(machine, picked, model, settings)
+    tp = _forced_tp(model, settings, picked, len(machine.hosts))
     context = _wanted_context(model, settings)
     draft = draft_model(checkpoint, context)
     if draft and checkpoint.draft:
@@ -42,7 +46,9 @@ def make_plan(checkpoint: Checkpoint, machine: Machine, settings: Settings) -> P
         dtypes = ["float32"]
     for dtype in dtypes:
         goal = Goal(model, machine, DTYPE_BYTES[dtype], context, settings.cache, settings.max_batch, settings.split)
-        goal = replace(goal, speculates=settings.speculate == "on", draft=draft)
+        goal = replace(
+            goal, speculates=settings.speculate == "on", draft=draft, card_fraction=settings.gpu_memory_utilization
+        )
         options = _options(goal, picked, tp, settings.share_gpu)
         layout = next(option for option in options if option.tp == tp) if tp else best_of(options)
         if layout.context == context:
@@ -63,15 +69,14 @@ def make_plan(checkpoint: Checkpoint, machine: Machine, settings: Settings) -> P
         reason=findings.reason(layout, options, context, forced=tp is not None),
         options=options,
         idle=findings.idle_gpus(machine, picked, layout, options, forced=tp is not None),
-        host_ram=Need(layout.host_ram_bytes, machine.ram_bytes),
-        shm=Need(ideal_fabric(machine, [] if layout.layerwise else layout.gpus).shm_bytes, machine.shm_bytes),
+        shm=ideal_fabric(machine, [] if layout.layerwise else layout.gpus).shm_need(machine),
         disk=disk,
         problems=[],
     )
     return replace(plan, problems=findings.problems(plan, settings, goal))
 
 
-def _forced_tp(model: Model, settings: Settings, picked: Sequence[Gpu]) -> int | None:
+def _forced_tp(model: Model, settings: Settings, picked: Sequence[Gpu], hosts: int) -> int | None:
     tp = settings.tp
     if settings.split:
         tp = len(settings.split)
@@ -80,6 +85,8 @@ def _forced_tp(model: Model, settings: Settings, picked: Sequence[Gpu]) -> int |
             raise InputError(message, "Give one share for each card, in the order of --gpus.")
     if tp is None and len(set(picked)) < len(picked):
         tp = len(picked)
+    if tp is None and hosts > 1:
+        tp = min(len(picked) or hosts, model.max_ranks)
     if tp and isinstance(model, ForeignModel) and tp > max(1, len(set(picked))):
         raise InputError(
             "transformers runs this model in a single rank, so --tp can only choose how many cards it uses.",
@@ -118,6 +125,8 @@ def _wanted_context(model: Model, settings: Settings) -> int:
 def _options(goal: Goal, picked: Sequence[Gpu], tp: int | None, share_gpu: bool) -> list[Layout]:
     if not picked:
         return [fit(goal, [None] * (tp or 1))]
+    if tp and goal.machine.others:
+        return [fit(goal, pooled_devices(picked, tp))]
     if tp and (goal.split or (share_gpu and tp > len(set(picked)))):
         return [fit(goal, [picked[rank % len(picked)] for rank in range(tp)])]
     cards = list(dict.fromkeys(picked))

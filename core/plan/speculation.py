@@ -6,9 +6,10 @@ from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.errors import InputError, change
 from tplocal.core.families.description import ModelDescription
 from tplocal.core.families.registry import Model
-from tplocal.core.plan.capacity import Capacity
+from tplocal.core.plan.capacity import SAMPLING_ROWS, Capacity
 
-_LENGTHS = (2, 4, 7)
+# A token and its guesses are sampled together, so the longest must stay below SAMPLING_ROWS.
+_LENGTHS = (2, 4, SAMPLING_ROWS - 1)
 # Each guess of a recurrent model takes a whole state.
 _RECURRENT_LENGTHS = (2, 4)
 # Releases of one family pad the same tokenizer to different sizes.

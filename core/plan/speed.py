@@ -21,10 +21,10 @@ _CORE_GB_S, _HOST_GB_S = 10.0, 50.0
 
 def bandwidths(machine: Machine, gpus: Sequence[Gpu | None]) -> list[float]:
     """The bytes a second that each rank can count on. Ranks on one device divide it."""
-    host = min(machine.cpus * _CORE_GB_S, _HOST_GB_S)
+    host = min(*(each.cpus * _CORE_GB_S for each in machine.hosts), _HOST_GB_S)
     slowest = min((gpu.bandwidth_gb_s for gpu in gpus if gpu and gpu.bandwidth_gb_s), default=_UNKNOWN_GPU_GB_S)
     rated = [(gpu.bandwidth_gb_s or slowest) if gpu else host for gpu in gpus]
-    return [_EFFICIENCY * 1e9 * gb_s / gpus.count(gpu) for gpu, gb_s in zip(gpus, rated, strict=True)]
+    return [_EFFICIENCY * 1e9 * gb_s / sharers for gb_s, sharers in zip(rated, machine.sharers(gpus), strict=True)]
 
 
 def read_bytes(model: ModelDescription, shard: Shard, dtype_bytes: int) -> list[int]:

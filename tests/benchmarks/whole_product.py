@@ -22,7 +22,7 @@ LOAD_FILE = """
 import sys
 from tplocal.core.engine.baseline import load_file_seconds
 print(f"safetensors.load_file: {load_file_seconds(sys.argv[1]):.2f} s")
-"""
+"""  # as `bench --baseline` does, without its minutes of compiling
 
 
 def write(folder, config):

@@ -46,7 +46,9 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.refusal:
             return self._answer(hub.refusal[0], b"{}", {"X-Error-Code": hub.refusal[1]})
         if self.path.startswith("/api/models?"):
-            return self._answer(200, json.dumps([{"id": "owner/model"}] * ("search=mod" in self.path)).encode(), {})
+            tasks = {"owner/model": "image-text-to-text", "owner/modern-painter": "text-to-image"}
+            found = [{"id": name, "pipeline_tag": task} for name, task in tasks.items() if "search=mod" in self.path]
+            return self._answer(200, json.dumps(found).encode(), {})
         if self.path.startswith("/api/"):
             info = {"id": "owner/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in hub.files]}
             return self._answer(200, json.dumps(info).encode(), {})

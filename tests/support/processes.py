@@ -37,8 +37,8 @@ def alive(process):
 class Launcher:
     """A headless launcher on a free port."""
 
-    def __init__(self, *arguments, env=None):
-        command = [*COMMAND, *map(str, arguments), "--port", "0"]
+    def __init__(self, *arguments, env=None, program=COMMAND):
+        command = [*program, *map(str, arguments), "--port", "0"]
         self.process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=os.environ | (env or {})
         )

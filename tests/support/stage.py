@@ -84,7 +84,7 @@ class _ScriptedRanks:
         reply = self.dispatcher.codec.encode(self.script.reply) if isinstance(command, Submit) else []
         self.request, self.tokens, self.due = command.id, deque([*reply, 2] if reply else []), time.monotonic()
 
-    def run(self, stop):
+    def run(self, hosts, stop, unwanted):
         for phase, tenths in [("starting", 0), *(("loading", tenth) for tenth in range(1, 11)), ("ready", 0)]:
             for rank, own in enumerate(self.plan.layout.ranks):
                 size = own.memory.weights
@@ -94,7 +94,7 @@ class _ScriptedRanks:
         self.dispatcher.attach(self)
         self.on_ready()
         began, numbers, lines = time.monotonic(), itertools.count(), 0
-        while not stop.wait(0.002):
+        while not stop.wait(0.002) and not unwanted():
             while self.tokens and self.due < time.monotonic():
                 self.due += 1 / self.script.tokens_per_second
                 output = Output(self.request, Choice(self.tokens.popleft()), None if self.tokens else "stop", 0)

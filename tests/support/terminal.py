@@ -28,7 +28,7 @@ class Terminal:
         while not (match := re.search(pattern.encode(), seen)) and (left := deadline - time.perf_counter()) > 0:
             if select.select([self.fd], [], [], left)[0]:
                 seen = seen[-200:] + os.read(self.fd, 1 << 16)
-                self.coloured |= bool(re.search(rb"\x1b\[(\d+;)*([34][0-8]|9[0-7])[;m]", seen))
+                self.coloured |= bool(re.search(rb"\x1b\[(\d+;)*([34][0-8]|9[0-7])(;\d+)*m", seen))
         return match
 
     def type(self, text):

@@ -22,7 +22,7 @@ _DELTAS = {
 
 
 async def count_tokens(request: Request) -> Response:
-    async with Call(request, MessagesBody) as call:
+    async with Call(request, MessagesBody, generates=False) as call:
         tokens = await call.off_loop(lambda: call.requests.codec.encode_chat(call.body.request()))
     return json_response({"input_tokens": len(tokens)})
 

@@ -14,7 +14,7 @@ from tplocal.app.tui.meters import bar, sparkline
 from tplocal.app.tui.page import WIDE_CELLS
 from tplocal.core.units import format_bytes, format_seconds
 
-_STATE_STYLES = {"ready": "bold green", "failed": "bold red", "stopped": "bold"}
+_STATE_STYLES = {"ready": "bold green", "asleep": "bold blue", "failed": "bold red", "stopped": "bold"}
 _LONGEST_SPARKLINE = 40
 
 
@@ -42,7 +42,7 @@ class Header(VerticalGroup):
         label = (state, _STATE_STYLES.get(status.state, "bold yellow"))
         layout = plain(f"  {status.layout}", "dim") if roomy else ""
         self._title.update(Text.assemble(label, "  ", plain(status.model, "bold"), layout), layout=False)
-        address = plain(f" {status.api_url}" if status.state == "ready" else "")
+        address = plain(f" {status.api_url}" if status.state in ("ready", "asleep") else "")
         address.stylize(Style.from_meta({"@click": "screen.copy_address"}), 1)
         self._address.update(address, layout=address.cell_len != self._address.size.width)
         self._figures.update(self._second_line(status, roomy), layout=False)
@@ -50,6 +50,8 @@ class Header(VerticalGroup):
     def _second_line(self, status: Status, roomy: bool) -> Text:
         if status.download:
             return _download(status.download, 40 if roomy else 16)
+        if status.state == "asleep":
+            return plain("Its memory is free. The next message or request launches it again.", "dim")
         if status.state != "ready" or status.load is None:
             hint = "Its memory is free." if status.ended else "Ctrl+S cancels."
             return plain(f"{status.layout}. {hint}" if status.layout and not roomy else hint, "dim")

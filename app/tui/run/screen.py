@@ -110,11 +110,11 @@ class RunScreen(Page):
         status = self.status
         crowded = self.has_class("-short") and status.state == "ready" and len(status.ranks) > _RANKS_ON_A_SHORT_SCREEN
         wanted = not crowded if self._ranks_wanted is None else self._ranks_wanted
-        self._ranks.display = bool(status.ranks) and not status.ended and wanted
+        self._ranks.display = bool(status.ranks) and status.may_have_ranks and wanted
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         status = self.status
-        possible = {"stop": not status.ended, "ranks": not status.ended, "copy_address": bool(status.api_url)}
+        possible = {"stop": not status.ended, "ranks": status.may_have_ranks, "copy_address": bool(status.api_url)}
         return possible.get(action, True)
 
     def action_ranks(self) -> None:

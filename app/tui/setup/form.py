@@ -37,12 +37,15 @@ _FIELDS = {
     "draft": _Field("Draft", "none", "A small model of the same family, to make better guesses."),
     "split": _Field("Split", "auto", "Each card's share, such as 2,1,1. Auto follows their speed."),
     "max_batch": _Field("Batch", "32", "The most requests that are answered at once."),
+    "gpu_memory_utilization": _Field("VRAM cap", "none", "The most that is taken of each card, such as 0.8."),
+    "idle_timeout": _Field("Sleep", "never", "Frees the memory after so long unused, such as 15m."),
     "host": _Field("API host", "127.0.0.1", "Any address but this machine's loopback needs a key."),
     "port": _Field("API port", "8000", "0 takes any free port."),
     "api_key": _Field("API key", "none", "The key that other programs must send."),
     "no_api_key": _Field("Open API", "no", "Serve beyond loopback without a key.", _YES),
     "cors_origins": _Field("Web pages", "none", "Origins that may call the API, such as http://localhost:3000."),
     "max_queue": _Field("Queue", "128", "How many API requests may wait for their turn."),
+    "served_model_name": _Field("API name", "the model's", "What other programs call the model."),
     "chat_template": _Field("Template", "the model's", "A Jinja file with another chat template."),
     "stall_timeout": _Field("Patience", "auto", "Seconds that a rank may go without progress."),
     "share_gpu": _Field("Share GPU", "no", "Several ranks on one card. For testing only: it is slow.", _YES),
@@ -90,7 +93,9 @@ class SettingsForm(Vertical):
     def options(self) -> dict[str, str]:
         """Those that are not left at their default. One that was not edited keeps its line breaks."""
         shown = {name: str(self._control(name).value) if self.is_mounted else self._shown(name) for name in _FIELDS}
-        return {
+        # It has no field, since torchrun starts such a launch, but a profile that is saved again must keep it.
+        kept = {"interface": self._filled["interface"]} if "interface" in self._filled else {}
+        return kept | {
             name: self._filled[name] if text == self._shown(name) else text.strip()
             for name, text in shown.items()
             if text.strip()

@@ -19,17 +19,19 @@ class Model:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self.plan: dict[str, Any] = session.requests.plan.as_json()
+        self.plan: dict[str, Any] = session.latest.plan.as_json()
 
     def complete(self, prompt: str | Sequence[int], **sampling: Any) -> Generation:
         """Start continuing a text or a list of token ids."""
-        return self._session.requests.complete(prompt, sampling)
+        with self._session.in_use():
+            return self._session.wait_until_ready().complete(prompt, sampling)
 
     def chat(self, messages: str | Sequence[Mapping[str, Any]], **sampling: Any) -> Generation:
         """Start answering one user message, or a list of messages with `role` and `content`."""
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
-        return self._session.requests.chat(messages, sampling)
+        with self._session.in_use():
+            return self._session.wait_until_ready().chat(messages, sampling)
 
     def close(self) -> None:
         """Stop the ranks. They also end with this process."""

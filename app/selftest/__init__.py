@@ -1,0 +1,1 @@
+"""Check that every number of cards answers rightly, and measure what each gains."""

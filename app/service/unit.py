@@ -1,0 +1,123 @@
+"""A systemd user unit for a profile."""
+
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import platformdirs
+
+from tplocal.core.errors import InputError, Problem
+from tplocal.core.launch.environment import NCCL_WORKAROUNDS, import_path
+from tplocal.core.paths import exists
+from tplocal.core.saving import write_atomically
+from tplocal.core.settings import flag_of
+from tplocal.profiles.schema import Profile
+
+_TEMPLATE = """\
+[Unit]
+Description=tplocal, serving the profile {stem}
+StartLimitIntervalSec=10min
+StartLimitBurst=10
+
+[Service]
+Type=notify
+ExecStart={command}
+{environment}# For secrets, such as HF_TOKEN and TPLOCAL_API_KEY.
+EnvironmentFile=-{secrets}
+Restart=on-failure
+RestartSec=10
+# A download may take hours, and tplocal keeps deadlines of its own.
+TimeoutStartSec=infinity
+# The launcher ends its ranks, and reports one that the kernel killed.
+KillMode=mixed
+OOMPolicy=continue
+
+[Install]
+WantedBy=default.target
+"""
+# A service starts without the shell's variables. These decide where files lie and which cards are used.
+_CARRIED = (
+    *("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "TRITON_CACHE_DIR", "CC", "CUDA_VISIBLE_DEVICES"),
+    *("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", *NCCL_WORKAROUNDS),
+)
+# A unit file is readable by others, and ends up in bug reports.
+_NOT_CARRIED = ("TPLOCAL_API_KEY", "HF_TOKEN", "HF_ENDPOINT", "HTTPS_PROXY", "https_proxy")
+
+
+class Unit:
+    def __init__(self, profile: Profile, overrides: Mapping[str, object]) -> None:
+        self._settings = profile.settings(overrides)
+        if self._settings.interface:
+            raise InputError(f"The profile {profile.path.stem} is for several hosts, which torchrun must start.")
+        plain_stem = re.sub(r"[^\w.-]+", "-", profile.path.stem, flags=re.ASCII)[:64]
+        # Two profiles must not share a unit because their names differ only in what a unit's name cannot hold.
+        stem = plain_stem if plain_stem == profile.path.stem else f"{plain_stem}-{_digest(profile.path.stem)[:6]}"
+        self.name = f"tplocal-{stem}"
+        self.path = platformdirs.user_config_path() / "systemd" / "user" / f"{self.name}.service"
+        self._secrets = platformdirs.user_config_path("tplocal") / "service.env"
+
+        arguments = ["-P", "-m", "tplocal", "--profile", str(profile.path.absolute())]
+        arguments += [f"{flag_of(name)}={getattr(self._settings, name) or 'off'}" for name in overrides]
+        variables = {name: os.environ[name] for name in _CARRIED if name in os.environ}
+        variables |= {"PYTHONPATH": path} if (path := import_path("")) else {}
+        self.text = _sealed(
+            _TEMPLATE.format(
+                stem=stem,
+                command=" ".join(_command(arguments)),
+                environment="".join(f"Environment={_quoted(f'{name}={value}')}\n" for name, value in variables.items()),
+                secrets=re.sub(r"[*?\[\\]", r"\\\g<0>", _one_line(str(self._secrets))),  # it is read as a pattern
+            )
+        )
+
+    def problems(self) -> Iterator[Problem]:
+        if missing := [name for name in _NOT_CARRIED if os.environ.get(name)]:
+            message = f"The service will not have this shell's {', '.join(missing)}."
+            remedy = f"Put lines such as {missing[0]}=... in {self._secrets}, and let only yourself read it."
+            yield Problem("secret-not-carried", "warning", message, remedy)
+        for path in filter(None, (self._settings.model, self._settings.draft, self._settings.chat_template)):
+            if not Path(path).is_absolute() and exists(Path(path)):
+                message = f"The profile names {path}, which the service will not look for in this folder."
+                yield Problem("relative-path", "warning", message, "Give its whole path.")
+
+    def write(self, *, force: bool) -> bool:
+        """Whether there was a unit before."""
+        earlier = self.path.read_text(errors="replace") if self.path.exists() else None
+        if earlier and not force and earlier != _sealed(earlier.partition("\n")[2]):
+            remedy = f"Replace it with --force. Changes made with systemctl --user edit {self.name} always stay."
+            raise InputError(f"{self.path} has been edited.", remedy)
+        write_atomically(self.path, self.text, private=False)
+        return earlier is not None
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+def _sealed(body: str) -> str:
+    """The first line tells a unit as it was written from one that somebody has changed."""
+    return f"# Written by tplocal service, format 1, checksum {_digest(body)[:12]}\n{body}"
+
+
+def _command(arguments: list[str]) -> Iterator[str]:
+    # systemd refuses quotes and backslashes in a program's path, and cannot escape a dollar sign there.
+    direct = not re.search(r"[\"'\\$]", sys.executable)
+    if not direct and "=" in sys.executable:
+        raise InputError(f"systemd cannot start {sys.executable}.", "Install tplocal in a folder with a plainer name.")
+    for word in [*([] if direct else ["/usr/bin/env"]), sys.executable, *arguments]:
+        yield _quoted(word.replace("$", "$$"))
+
+
+def _one_line(text: str) -> str:
+    if not text.isprintable():
+        raise InputError(f"A unit file cannot hold {text!r}.", "Rename it, or unset the variable.")
+    return text.replace("%", "%%")
+
+
+def _quoted(word: str) -> str:
+    if re.fullmatch(r"[\w./=,:+-]+", word, re.ASCII):
+        return word
+    escaped = _one_line(word).replace("\\", "\\\\").replace('"', '\\"')
+    return f'"{escaped}"'

@@ -1,0 +1,81 @@
+"""Run ranks for the first host, and pass on all that they do. It alone judges what has failed."""
+
+import selectors
+import signal
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from tplocal.core.checkpoint.checkpoint import Checkpoint
+from tplocal.core.events import Listener, LogLine, RankProgress
+from tplocal.core.hosts import protocol
+from tplocal.core.hosts.network import knock
+from tplocal.core.launch.channel import PeerGoneError
+from tplocal.core.launch.environment import environment_in
+from tplocal.core.launch.handle import classify
+from tplocal.core.launch.process import RankProcess
+from tplocal.core.launch.spawn import cores_near, end_ranks
+from tplocal.core.messages import Progress
+
+
+class Relay:
+    def __init__(self, send: Callable[[protocol.News], None], emit: Listener) -> None:
+        self._send, self._emit = send, emit
+        self._ranks: dict[int, RankProcess] = {}
+        self._hung_up: set[int] = set()
+        self._told: dict[int, protocol.Condition] = {}
+        self._selector = selectors.PollSelector()
+
+    def start(self, order: protocol.StartRanks, checkpoint: Checkpoint) -> None:
+        cards = [each.gpu for each in order.ranks if each.gpu]
+        for each in order.ranks:
+            with knock(order.steps_from, each.assignment.rank) as steps:
+                fds, cores = [steps.fileno()], cores_near(each.gpu, cards)
+                assignment = replace(each.assignment, tensors=checkpoint.tensors, step_fds=fds, cores=cores)
+                self._ranks[assignment.rank] = rank = RankProcess(assignment, environment_in(each.surroundings), fds)
+            self._selector.register(rank.output, selectors.EVENT_READ, (rank, self._pass_lines))
+            self._selector.register(rank.channel.connection, selectors.EVENT_READ, (rank, self._pass_reports))
+            self._emit(RankProgress(rank.rank, rank.pid, "starting"))
+        self._send(protocol.Started([rank.pid for rank in self._ranks.values()]))
+
+    def request_stack(self, rank: int) -> None:
+        self._ranks[rank].request_stack()
+
+    def pass_on(self, seconds: float) -> None:
+        # Taken first and sent last, so that a rank's last words arrive before the news of its end.
+        conditions = [self._condition(rank) for rank in self._ranks.values()]
+        for key, _ in self._selector.select(seconds):
+            rank, read = key.data
+            read(rank)
+        for condition in conditions:
+            if condition != self._told.get(condition.rank):
+                self._told[condition.rank] = condition
+                self._send(condition)
+
+    def close(self) -> None:
+        end_ranks(list(self._ranks.values()))
+
+    def _condition(self, rank: RankProcess) -> protocol.Condition:
+        status = rank.exit_status()
+        oom = rank.oom_kills_rose() if status == -signal.SIGKILL else None
+        return protocol.Condition(rank.rank, rank.rank in self._hung_up, status, rank.frozen(), oom, rank.stack())
+
+    def _pass_lines(self, rank: RankProcess) -> None:
+        if (lines := rank.read_lines()) is None:
+            self._selector.unregister(rank.output)
+        elif lines:
+            self._send(protocol.Printed(rank.rank, lines))
+            for line in lines:
+                self._emit(LogLine(rank.rank, *classify(line)))
+
+    def _pass_reports(self, rank: RankProcess) -> None:
+        try:
+            reports = rank.channel.receive_ready()
+        except PeerGoneError:
+            self._selector.unregister(rank.channel.connection)
+            self._hung_up.add(rank.rank)
+            return
+        for report in reports:
+            self._send(protocol.Reported(rank.rank, report))
+            if isinstance(report, Progress):
+                self._emit(RankProgress(rank.rank, rank.pid, report.phase, report.done, report.total))

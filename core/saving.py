@@ -1,0 +1,25 @@
+"""Replace a file without ever leaving half of it."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from tplocal.core.errors import InputError
+
+
+def write_atomically(path: Path, text: str, *, private: bool = False) -> None:
+    """A reader sees the old file or the new one, whole. A symbolic link stays a link."""
+    target = path.resolve()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".tplocal-", dir=target.parent) as scratch:
+            draft = Path(scratch) / "draft"
+            with draft.open("w", encoding="utf-8", newline="") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            if private or target.exists():
+                draft.chmod(0o600 if private else target.stat().st_mode)
+            draft.replace(target)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}.", "Any earlier file is unchanged.") from None

@@ -1,0 +1,3 @@
+"""Which release the executable holds. The build writes the real values over these."""
+
+VERSION = DIGEST = WHEEL = PIP_WHEEL = ""
