@@ -67,7 +67,8 @@ def run_selftest(settings: Settings, model_name: str) -> Selftest:
         raise InputError("selftest tries every number of cards of this host, without --split, --interface or --draft.")
     machine = discover()
     picked = pick_gpus(machine, settings)
-    context = settings.context or min(accuracy.CONTEXT, resolve(settings.model).model.max_context)
+    model = resolve(settings.model).model
+    context = settings.context or min(accuracy.CONTEXT, model.max_context)
     most = settings.tp or (max(1, sum(can_run(machine, gpu) and not gpu.mig for gpu in picked)) if picked else 2)
     if picked and most > len(picked) and not settings.share_gpu:
         raise InputError(f"--tp {most} needs more cards than {len(picked)}.", "Leave --tp out, or add --share-gpu.")

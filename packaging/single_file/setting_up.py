@@ -75,9 +75,12 @@ def _install(torch: Choice | None, lock_fd: int) -> None:
         _say(f"[2/3] Installing torch, {torch.reason}")
         if not any(pip(*arguments) for arguments in torch.attempts):
             _fail("torch", 'For a mirror or another build, set TPLOCAL_TORCH="torch --index-url URL".')
-    _say(f"{'[3/3] ' if torch else ''}Installing tplocal and its libraries")
-    # pip takes two builds of one version for the same. It is installed as well, for the commands that doctor gives.
-    if not (pip("--quiet", "--force-reinstall", "--no-deps", wheel, pip_wheel) and pip(wheel)):
+        _say("[3/3] Installing tplocal and its libraries")
+        installed = pip(wheel, pip_wheel)  # pip as well, for the commands that doctor gives
+    else:
+        # pip takes two builds of one version for the same.
+        installed = pip("--force-reinstall", "--no-deps", wheel) and pip("--quiet", wheel)
+    if not installed:
         _fail("tplocal's libraries", "")
     _say("Set-up is done.")
 

@@ -25,17 +25,20 @@ def _current(known: dict[str, object]) -> bool:
     return all(known.get(name) == value for name, value in wanted.items())
 
 
+def _run(arguments: list[str]) -> None:
+    os.execv(record.PYTHON, [str(record.PYTHON), "-P", "-m", "tplocal", *arguments])
+
+
 def main() -> None:
     arguments, known = sys.argv[1:], record.read()
-    if not _current(known):
-        if "_TPLOCAL_COMPLETE" in os.environ:  # the Tab key starts no download
-            return None
-        if arguments == ["--version"]:
-            return print(f"tplocal {VERSION}")
-        if arguments in (["-h"], ["--help"]) and "release" not in known:
-            return print(_FIRST_HELP)
-
+    if _current(known):
+        _run(arguments)
+    elif arguments == ["--version"]:
+        print(f"tplocal {VERSION}")
+    elif arguments in (["-h"], ["--help"]) and "release" not in known:
+        print(_FIRST_HELP)
+    elif "_TPLOCAL_COMPLETE" not in os.environ:  # the Tab key starts no download
         from setting_up import set_up
 
         set_up(_current)
-    os.execv(record.PYTHON, [str(record.PYTHON), "-P", "-m", "tplocal", *arguments])
+        _run(arguments)

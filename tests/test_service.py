@@ -1,0 +1,150 @@
+"""The systemd unit, readiness, and sleeping when idle."""
+
+import json
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from msgspec.structs import replace
+
+from support.api import serving
+from support.processes import Launcher, eventually, run_cli
+from tplocal.app.service.unit import Unit
+from tplocal.core.demand import Demand
+from tplocal.core.errors import InputError
+from tplocal.core.hardware.discovery import discover
+from tplocal.core.session import Session
+from tplocal.core.settings import Settings, parse_settings
+from tplocal.profiles.store import load_profile
+
+HELLO = {"prompt": "Hello", "temperature": 0, "max_tokens": 5, "ignore_eos": True}
+AWKWARD = '50% "off" $HOME ${x} it\'s; \\n [é]'
+
+
+def write_profile(folder, model, name="work", **options):
+    folder.mkdir(parents=True, exist_ok=True)
+    lines = [f"{key} = {json.dumps(value)}" for key, value in {"model": str(model), "gpus": "cpu", **options}.items()]
+    (folder / f"{name}.toml").write_text("\n".join(lines))
+    return folder / f"{name}.toml"
+
+
+def as_systemd_reads(path):
+    """Its complaints, and its dump of the unit."""
+    if not shutil.which("systemd-analyze"):
+        pytest.skip("needs systemd-analyze")
+    command = ["systemd-analyze", "--user", "--man=no", "verify", str(path)]
+    checked = subprocess.run(command, capture_output=True, text=True)
+    dumped = subprocess.run(["env", "SYSTEMD_LOG_LEVEL=debug", *command], capture_output=True, text=True)
+    return (checked.returncode, checked.stdout + checked.stderr), dumped.stdout
+
+
+def test_systemd_accepts_the_unit_and_awkward_text_stays_text(own_home, tmp_path):
+    profile = write_profile(tmp_path / AWKWARD, "owner/model", name="a b;c")
+    env = {"HF_HOME": f"/disk/{AWKWARD}", "TPLOCAL_API_KEY": "very-secret"}
+    done = run_cli("service", profile, "--idle-timeout", "15m", env=env)
+    [path] = (own_home.parent / "systemd" / "user").iterdir()
+    assert f"enable --now {path.stem}\n" in done.stdout
+    assert "TPLOCAL_API_KEY" in done.stderr
+    assert "very-secret" not in path.read_text() + done.stderr
+
+    verdict, dump = as_systemd_reads(path)
+    assert verdict == (0, "")
+    for line in ("Type: notify", "Restart: on-failure", f"Environment: HF_HOME=/disk/{AWKWARD}"):
+        assert f"\t{line}\n" in dump
+    # The dump quotes as a shell does. Dollar signs are halved later, as the command starts.
+    words = shlex.split(dump.partition("Command Line: ")[2].partition("\n")[0].replace("\\$", "$").replace("$$", "$"))
+    assert words == [sys.executable, "-P", "-m", "tplocal", "--profile", str(profile), "--idle-timeout=900"]
+
+
+def test_an_edited_unit_is_kept_and_a_line_break_is_refused(own_home, tmp_path, monkeypatch):
+    profile = load_profile(str(write_profile(tmp_path, "owner/model")))
+    assert not Unit(profile, {}).write(force=False)
+    unit = Unit(profile, {"idle_timeout": "1h"})
+    assert unit.write(force=False)
+    unit.path.write_text(edited := unit.text.replace("RestartSec=10", "RestartSec=3"))
+    with pytest.raises(InputError, match="has been edited"):
+        unit.write(force=False)
+    assert unit.path.read_text() == edited
+    assert unit.write(force=True)
+
+    monkeypatch.setenv("HF_HOME", "/disk\nExecStartPre=/bin/false")
+    with pytest.raises(InputError, match="cannot hold"):
+        Unit(profile, {})
+
+
+def test_a_service_reports_readiness_sleeps_and_wakes(tiny, tmp_path, own_home):
+    profile = write_profile(tmp_path, tiny(), idle_timeout="2s", served_model_name="pet")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(f"\0{tmp_path.name}-{psutil.Process().pid}")
+        systemd.settimeout(100)
+
+        def heard_until(status):
+            heard = [systemd.recv(4096).decode()]
+            return heard if heard[0].endswith(status) else heard + heard_until(status)
+
+        env = {"NOTIFY_SOCKET": f"@{systemd.getsockname()[1:].decode()}"}
+        with Launcher("--profile", profile, env=env) as launcher, launcher.client() as client:
+            assert heard_until("Asleep")[:3] == ["STATUS=Planning", "STATUS=Starting", "READY=1\nSTATUS=Ready"]
+            eventually(lambda: not psutil.Process(launcher.process.pid).children())
+            # None of these wakes it.
+            assert client.get("/v1/models").json()["data"][0]["id"] == "pet"
+            assert client.post("/tokenize", json={"prompt": "Hello"}).status_code == 200
+            assert client.post("/v1/completions", content="{").status_code == 400
+            assert "tplocal:ready 0" in client.get("/metrics").text
+            assert json.loads(run_cli("ps", "--json").stdout)[0]["state"] == "asleep"
+            health = client.get("/health")
+            assert (health.status_code, health.json()["status"]) == (503, "asleep")
+
+            with ThreadPoolExecutor(4) as pool:
+                answers = list(pool.map(lambda _: client.post("/v1/completions", json=HELLO).json(), range(4)))
+            assert {(each["model"], each["usage"]["completion_tokens"]) for each in answers} == {("pet", 5)}
+            assert heard_until("Asleep") == ["STATUS=Starting", "READY=1\nSTATUS=Ready", "STATUS=Asleep"]
+            assert 'generation_tokens_total{model_name="pet"} 20' in client.get("/metrics").text
+            assert run_cli("stop").returncode == launcher.exit_status() == 0
+
+
+@pytest.mark.parametrize("gpus", ["cpu", pytest.param("0", marks=pytest.mark.gpu)])
+def test_a_model_that_no_longer_fits_stays_asleep_until_it_does(tiny, gpus):
+    taken = []
+    settings = parse_settings({"model": str(tiny()), "gpus": gpus, "idle_timeout": 1, "max_batch": 2})
+    session = Session(settings, machine=lambda: replace(discover(), ram_bytes=1) if taken else discover())
+    session.start()
+    try:
+        with session.in_use():
+            before = session.wait_until_ready().complete("Hello", {"temperature": 0, "max_tokens": 5}).wait().text
+        eventually(lambda: session.state == "asleep")
+        with serving(session) as client:
+            taken.append("by another program")
+            refused = client.post("/v1/completions", json=HELLO)
+            assert (refused.status_code, "short" in refused.text, session.state) == (503, True, "asleep")
+            taken.clear()
+            assert client.post("/v1/completions", json=HELLO).json()["choices"][0]["text"].startswith(before)
+    finally:
+        session.stop()
+
+
+def test_demand_lasts_while_a_request_waits_or_runs(monkeypatch):
+    now = [0]
+    monkeypatch.setattr("tplocal.core.demand.time", SimpleNamespace(monotonic=lambda: now[0]))
+    demand, never = Demand(10, threading.Condition()), Demand(None, threading.Condition())
+    with demand.held():
+        now[0] = 100
+        assert not demand.lapsed(working=False)
+    now[0] = 200
+    assert not demand.lapsed(working=True)
+    now[0] = 209
+    assert not demand.lapsed(working=False)
+    now[0] = 210
+    assert (demand.lapsed(working=False), never.lapsed(working=False)) == (True, False)
+
+
+@pytest.mark.parametrize(("typed", "seconds"), [("90", 90), ("15m", 900), ("1.5h", 5400), ("off", None), ("0", None)])
+def test_idle_times_as_people_type_them(typed, seconds):
+    assert parse_settings({"idle_timeout": typed}) == Settings(idle_timeout=seconds)
