@@ -44,7 +44,7 @@ def pack(wheel: Path, pip_wheel: Path, output: Path) -> None:
     }
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copytree(ROOT / "packaging" / "single_file", scratch, dirs_exist_ok=True, ignore=_NOT_SOURCE)
-        for path in (wheel, pip_wheel, ROOT / "core" / "hardware" / "builds.py"):
+        for path in (wheel, pip_wheel):
             shutil.copy(path, scratch)
         Path(scratch, "release.py").write_text("".join(f"{name} = {value!r}\n" for name, value in release.items()))
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -5,18 +5,17 @@ from dataclasses import replace
 
 import msgspec
 
-from tplocal.core.errors import Fix, Problem, change
+from tplocal.core.errors import Problem, change
 from tplocal.core.families.foreign import ForeignModel
 from tplocal.core.hardware.machine import TRANSPORTS, Gpu, Machine
 from tplocal.core.hardware.torch_build import build_problems, can_run
-from tplocal.core.plan import lossy
-from tplocal.core.plan.cards import CardChooser
 from tplocal.core.plan.layout import Goal, Layout, fit
 from tplocal.core.plan.need import Need
 from tplocal.core.plan.plan import IdleGpu, Plan
+from tplocal.core.plan.shortage import memory_problems
 from tplocal.core.plan.speculation import pays_when_mostly_right
-from tplocal.core.settings import Settings, as_flags, flag_of
-from tplocal.core.units import GIB, ceil_div, counted, format_bytes
+from tplocal.core.settings import Settings
+from tplocal.core.units import GIB, ceil_div, format_bytes
 
 _SEVERITIES = ("error", "warning", "info")
 
@@ -66,7 +65,7 @@ def problems(plan: Plan, settings: Settings, goal: Goal) -> list[Problem]:
     found = [
         *(plan.machine.problems if settings.gpus != "cpu" else ()),
         *(problem for other in plan.machine.others for problem in other.problems),
-        *_memory_problems(plan, settings, goal),
+        *memory_problems(plan, settings, goal),
         *build_problems(plan.machine, plan.gpus_beside(0)),
         *_pool_problems(plan, settings, goal),
         *_host_problems(plan),
@@ -75,106 +74,6 @@ def problems(plan: Plan, settings: Settings, goal: Goal) -> list[Problem]:
         *_draft_problems(plan, settings),
     ]
     return sorted(found, key=lambda problem: _SEVERITIES.index(problem.severity))
-
-
-def _memory_problems(plan: Plan, settings: Settings, goal: Goal) -> Iterator[Problem]:
-    layout = plan.layout
-    if layout.shortfall_bytes:
-        where = f"on {counted(len(set(layout.gpus)), 'GPU')}" if layout.gpus else "in RAM"
-        weights = format_bytes(sum(rank.memory.weights for rank in layout.ranks))
-        message = (
-            f"The model does not fit {where}: it is {format_bytes(layout.shortfall_bytes)} short, "
-            f"with {weights} of weights in {plan.quantisation or plan.dtype} "
-            f"and a context of only {layout.capacity.context:,} tokens."
-        )
-        if fix := _setting_that_fits(plan, goal):
-            remedy = (
-                f"It fits without {flag_of(fix[0][0])}." if fix[0][1] == "auto" else f"It fits with {as_flags(fix)}."
-            )
-        else:
-            offers = list(lossy.ways_to_fit(goal, layout))
-            remedy = " ".join([*(sentence for sentence, _ in offers), *_other_ways_to_fit(plan, goal)])
-            fix = offers[0][1] if offers else ()
-        yield Problem("does-not-fit", "error", message, remedy, fix)
-        return
-    if not layout.fits:
-        return
-    if layout.context < goal.context:
-        message = f"There is memory for a context of {layout.context:,} tokens, not {goal.context:,}."
-        longer = max(plan.options, key=lambda option: option.context)
-        remedy = "Leave --split out for more." if goal.split else "Free memory or add a card for more."
-        fix = ()
-        if longer.context > layout.context:
-            remedy, fix = f"--tp {longer.tp} reaches {longer.context:,}.", change(tp=longer.tp)
-        elif (uncapped := _without_cap(goal, layout)).context > layout.context:
-            remedy = f"Without --gpu-memory-utilization it reaches {uncapped.context:,}."
-            fix = change(gpu_memory_utilization="auto")
-        elif (plain := _without_speculation(goal, layout)).context > layout.context:
-            remedy, fix = f"--speculate off reaches {plain.context:,}. {remedy}", change(speculate="off")
-        elif offer := lossy.way_to_longer_context(goal, layout):
-            remedy, fix = f"{offer[0]} {remedy}", offer[1]
-        yield Problem("context-reduced", "warning" if settings.context else "info", message, remedy, fix)
-    elif settings.cache and layout.capacity.cache_tokens < settings.cache:
-        message = f"There is memory for a cache of {layout.capacity.cache_tokens:,} tokens, not {settings.cache:,}."
-        yield Problem("cache-reduced", "warning", message)
-
-
-def _without_cap(goal: Goal, layout: Layout) -> Layout:
-    return fit(replace(goal, card_fraction=None), layout.gpus) if goal.card_fraction and layout.gpus else layout
-
-
-def _without_speculation(goal: Goal, layout: Layout) -> Layout:
-    """Only a draft model and a recurrent model's spare states take memory that is worth a remedy."""
-    if not (goal.speculates and (goal.draft or layout.capacity.states)):
-        return layout
-    return fit(replace(goal, speculates=False, draft=None), [rank.gpu for rank in layout.ranks])
-
-
-def _setting_that_fits(plan: Plan, goal: Goal) -> Fix:
-    layout, free_goal = plan.layout, replace(goal, split=None)
-    devices = [rank.gpu for rank in layout.ranks]
-    if goal.split and fit(free_goal, devices).fits:
-        return change(split="auto")
-    if _without_cap(goal, layout).fits:
-        return change(gpu_memory_utilization="auto")
-    if goal.dtype_bytes > 2 and fit(replace(goal, dtype_bytes=2), devices).fits:
-        return change(dtype="bfloat16")
-    if fitting := next((option for option in plan.options if option.fits), None):
-        return change(tp=fitting.tp)
-    if _without_speculation(goal, layout).fits:
-        return change(speculate="off")
-    if layout.gpus and not plan.machine.others:
-        cards = [gpu for gpu in plan.machine.gpus if can_run(plan.machine, gpu)]
-        if len(cards) > len(plan.options):
-            chooser = CardChooser(free_goal, cards)
-            if enough := next((each for each in map(chooser.best_layout, chooser.sizes) if each.fits), None):
-                return change(gpus=",".join(str(gpu.index) for gpu in enough.gpus), tp=enough.tp)
-    return ()
-
-
-def _other_ways_to_fit(plan: Plan, goal: Goal) -> Iterator[str]:
-    layout, free_goal = plan.layout, replace(goal, split=None)
-    if layout.gpus:
-        emptied = [msgspec.structs.replace(gpu, free_bytes=gpu.total_bytes * 99 // 100) for gpu in layout.gpus]
-        if fit(goal, emptied).fits:
-            names = {holder.name or f"pid {holder.pid}" for gpu in layout.gpus for holder in gpu.holders}
-            yield f"It fits if other programs give up their GPU memory{_listed(sorted(names))}."
-        largest = max(emptied, key=lambda gpu: gpu.total_bytes)
-        for extra in range(1, min(8, goal.model.max_ranks - layout.tp) + 1):
-            added = [msgspec.structs.replace(largest, uuid=str(place)) for place in range(extra)]
-            if fit(free_goal, [*layout.gpus, *added]).fits:
-                yield f"It would fit with {extra} more {largest.short_name}."
-                break
-    weights = sum(rank.memory.weights for rank in layout.ranks)
-    affordable = plan.parameters * (1 - layout.shortfall_bytes / weights)
-    if affordable >= 1e8:
-        yield f"A model of up to about {affordable // 1e8 / 10:g}B parameters fits here."
-    else:
-        yield "Close the programs that hold the memory."
-
-
-def _listed(names: list[str]) -> str:
-    return f" ({', '.join(names)})" if names else ""
 
 
 def _pool_problems(plan: Plan, settings: Settings, goal: Goal) -> Iterator[Problem]:

@@ -1,0 +1,1 @@
+../../core/hardware/builds.py
