@@ -91,9 +91,6 @@ def console_session(
             listener(event)
         printer(event)
 
-    session = Session(settings, hear, random_weights=random_weights, vet=vet)
-    try:
+    with Session(settings, hear, random_weights=random_weights, vet=vet) as session:
         session.start()
         yield session
-    finally:
-        session.stop()

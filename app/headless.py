@@ -25,8 +25,12 @@ def run_headless(settings: Settings, name: str | None = None) -> None:
         notify_systemd(event)
 
     # The port is taken first, so that a clash shows before minutes of loading and not after.
-    with ApiServer(settings) as server, closing(Instance(settings, name, hear)) as instance:
-        server.serve(session := instance.session)
+    with (
+        ApiServer(settings) as server,
+        closing(Instance(settings, name, hear)) as instance,
+        instance.session as session,
+    ):
+        server.serve(session)
         instance.monitor.set(api_url=f"{server.url}/v1", headless=True)
         instance.start()
         session.wait_until_ready()

@@ -14,6 +14,9 @@ class _StopRequested(BaseException):
 
 
 def _request_stop(number: int, frame: object) -> NoReturn:
+    # Programs repeat these, and a second one would cut the clean-up short. A second Ctrl+C is meant to.
+    for repeated in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(repeated, lambda number, frame: None)
     raise _StopRequested(number)
 
 

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
-from tplocal.core.checkpoint.resolve import reopened, resolve
+from tplocal.core.checkpoint.resolve import resolve
 from tplocal.core.demand import Demand
 from tplocal.core.dispatch import Dispatcher
-from tplocal.core.errors import InputError, MachineError, Problem, StoppedError, TplocalError
+from tplocal.core.errors import InputError, MachineError, Problem, RankError, StoppedError, TplocalError
 from tplocal.core.events import DownloadProgress, Event, Listener, Notice, Planned, State, StateChanged
 from tplocal.core.hardware.discovery import discover
 from tplocal.core.hardware.machine import Machine
@@ -50,7 +51,8 @@ class Session:
         self._random_weights = random_weights
         self._log = LogFile()
         self._noticed: set[Problem] = set()
-        self._hosts = Hosts()
+        self._hosts = Hosts(all_told=not settings.interface)
+        self._front_end_failure: TplocalError | None = None
         self._tally = Tally()
         self._dispatcher: Dispatcher | None = None
         self._last_ready: Dispatcher | None = None
@@ -117,11 +119,24 @@ class Session:
         with self._changed:
             # There are no ranks yet, and the thread may be waiting on the network, so it is left to notice by itself.
             if self.state in ("new", "planning", "downloading"):
-                self._hosts.leave(None)
+                self._hosts.leave(self._front_end_failure)
                 self._enter("stopped")
                 self._ended.set()
         if threading.current_thread() is not self._thread:
             self._ended.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Stops, and tells any other hosts why."""
+        failed = isinstance(error, Exception) and not isinstance(error, StoppedError)
+        self._front_end_failure = error if failed and isinstance(error, TplocalError) else None
+        self.stop()
+        # After an exit status of 0, torchrun would wait five minutes for hosts that will never have one.
+        if not (failed or self._hosts.all_told):
+            message, remedy = "tplocal has stopped here, but not every host has heard.", "They will end by themselves."
+            raise self.failure or RankError(message, remedy, code="host-lost")
 
     def _run(self) -> None:
         try:
@@ -140,7 +155,7 @@ class Session:
         if self.failure and self.log_path and (self._dispatcher or self.failure.evidence):
             self.failure.log_path = str(self.log_path)
         try:
-            self._hosts.leave(self.failure)
+            self._hosts.leave(self.failure or self._front_end_failure)
             self._enter("failed" if self.failure else "stopped")
         finally:
             if self._dispatcher:
@@ -219,7 +234,7 @@ class Session:
             if not self._demand.wake_call.wait(_POLL_SECONDS):
                 continue
             try:
-                return self._plan(reopened(checkpoint))
+                return self._plan(self._hosts.fetch(checkpoint, self._stop, self._report_download))
             except (MachineError, InputError) as error:
                 self._emit(Notice(Problem(error.code, "warning", f"It stays asleep. {error.message}", error.remedy)))
                 with self._changed:

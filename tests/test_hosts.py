@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 import tplocal
-from support.checkpoints import SMOL
+from support.checkpoints import SMOL, edit_json
 from support.hosts import on_loopback, private_network, torchrun_variables
 from support.injection import HANG, fault_environment
 from support.machines import card, machine
@@ -84,6 +84,11 @@ def test_uneven_hosts_with_their_own_copies_sleep_wake_and_stop_together(tiny, t
         launchers = [psutil.Process(each.process.pid) for each in (first, second)]
         first.wait_for("Idle, so the memory")
         eventually(lambda: not any(each.children() for each in launchers))
+        config = (copy / "config.json").read_text()
+        edit_json(copy / "config.json", rms_norm_eps=0.5)
+        assert "is not the one on the first host" in client.post("/v1/completions", json={"prompt": "Hello"}).text
+        (copy / "config.json").write_text(config)
+
         answer = client.post("/v1/completions", json=GREEDY | {"prompt": "Hello", "return_token_ids": True})
         assert answer.json()["choices"][0]["token_ids"] == alone
         assert "Trying again" not in first.output
@@ -120,6 +125,26 @@ def test_a_fine_tune_on_the_other_host_is_refused(tiny, tmp_path):
         for host in hosts:
             assert host.exit_status() == 2
             assert "The model on host 1 is not the one on the first host" in host.output
+
+
+@pytest.mark.thorough
+def test_the_other_host_hears_of_a_failure_outside_the_launch(tiny):
+    arguments = ("chat", tiny(), "--gpus", "cpu", "--context", 16, "-p", "Far too many words for this context")
+    with on_loopback(arguments, arguments) as hosts:
+        assert [(host.exit_status(), "context of 16 tokens" in host.output) for host in hosts] == [(2, True)] * 2
+
+
+@pytest.mark.thorough
+def test_a_stop_that_a_host_cannot_hear_is_no_success_even_if_repeated(tiny):
+    arguments = ("serve", tiny(), "--gpus", "cpu")
+    with on_loopback(arguments, arguments) as (first, second):
+        first.wait_for("Serving")
+        [rank] = psutil.Process(first.process.pid).children()
+        second.process.send_signal(signal.SIGSTOP)
+        first.process.terminate()
+        eventually(lambda: not alive(rank))
+        first.process.terminate()
+        assert (first.exit_status(), "not every host has heard" in first.output) == (4, True)
 
 
 @pytest.mark.thorough

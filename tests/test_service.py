@@ -108,12 +108,13 @@ def test_a_service_reports_readiness_sleeps_and_wakes(tiny, tmp_path, own_home):
             assert heard_until("Asleep") == ["STATUS=Starting", "READY=1\nSTATUS=Ready", "STATUS=Asleep"]
             assert 'generation_tokens_total{model_name="pet"} 20' in client.get("/metrics").text
             assert run_cli("stop").returncode == launcher.exit_status() == 0
+            assert heard_until("Stopped") == ["READY=1\nSTATUS=Stopped"]
 
 
 @pytest.mark.parametrize("gpus", ["cpu", pytest.param("0", marks=pytest.mark.gpu)])
-def test_a_model_that_no_longer_fits_stays_asleep_until_it_does(tiny, gpus):
-    taken = []
-    settings = parse_settings({"model": str(tiny()), "gpus": gpus, "idle_timeout": 1, "max_batch": 2})
+def test_a_model_that_no_longer_fits_or_is_gone_stays_asleep_meanwhile(tiny, tmp_path, gpus):
+    taken, folder = [], shutil.copytree(tiny("qwen3"), tmp_path / "model")
+    settings = parse_settings({"model": str(folder), "gpus": gpus, "idle_timeout": 1, "max_batch": 2})
     session = Session(settings, machine=lambda: replace(discover(), ram_bytes=1) if taken else discover())
     session.start()
     try:
@@ -125,6 +126,11 @@ def test_a_model_that_no_longer_fits_stays_asleep_until_it_does(tiny, gpus):
             refused = client.post("/v1/completions", json=HELLO)
             assert (refused.status_code, "short" in refused.text, session.state) == (503, True, "asleep")
             taken.clear()
+            for path, words in ((folder, "cannot be read"), (folder / "model.safetensors", "no weights")):
+                away = path.rename(tmp_path / "away")
+                refused = client.post("/v1/completions", json=HELLO)
+                assert (refused.status_code, words in refused.text) == (503, True)
+                away.rename(path)
             assert client.post("/v1/completions", json=HELLO).json()["choices"][0]["text"].startswith(before)
     finally:
         session.stop()

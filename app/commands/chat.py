@@ -26,6 +26,9 @@ def chat(
     settings = settings_from(options, model)
     sampling = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     parse_sampling(sampling, {})  # refuse a bad value before the model loads
+    if settings.interface and prompt is None and sys.stdin.isatty():
+        message = "torchrun takes Ctrl+C for itself, so on several hosts a chat answers one prompt."
+        raise InputError(message, "Add -p TEXT, or use tplocal serve and then tplocal attach on the first host.")
     go_on_only_as_first_host(settings)
     with console_session(settings, vet=require_tokenizer) as session:
         question = None

@@ -95,14 +95,11 @@ def _launched(result: Selftest, settings: Settings, row: Row) -> Iterator[Dispat
             case LogLine(0, _, text) if text.startswith("All-reduce: "):
                 row.all_reduce = text.removeprefix("All-reduce: ")
 
-    session = Session(settings, listen, random_weights=True, vet=lambda plan: benchmarkable(plan, _ONE_STREAM))
-    try:
+    with Session(settings, listen, random_weights=True, vet=lambda plan: benchmarkable(plan, _ONE_STREAM)) as session:
         session.start()
         plan = (requests := session.wait_until_ready()).plan
         row.weights, row.devices, row.transport = plan.precision, devices(plan), plan.layout.fabric.describe()
         yield requests
-    finally:
-        session.stop()
 
 
 def _check(result: Selftest, settings: Settings, sizes: range) -> None:

@@ -40,6 +40,13 @@ class Gateway:
         self.refused = 0
         self.threads = ThreadPoolExecutor(_THREADS, "tplocal-request")
         self.watchers: set[asyncio.Task[None]] = set()  # the event loop keeps only weak references to tasks
+        self._waking: tuple[Session, asyncio.Future[Dispatcher]] | None = None
+
+    async def wake(self, session: Session) -> None:
+        """All who wait share one thread, so that a crowd leaves the others free."""
+        if not self._waking or self._waking[0] is not session or self._waking[1].done():
+            self._waking = session, asyncio.get_running_loop().run_in_executor(self.threads, session.wait_until_ready)
+        await asyncio.shield(self._waking[1])
 
     def model(self) -> tuple[Session, Dispatcher]:
         """A model that is ready, or asleep. In that case its dispatcher describes it, but takes no request."""
@@ -92,7 +99,7 @@ class Call(Generic[B]):
         self._in_use.enter_context(self._session.in_use())
         try:
             if self._session.state != "ready":
-                await self.off_loop(self._session.wait_until_ready)
+                await self._gateway.wake(self._session)
             self.requests = self._session.requests
         except TplocalError as error:
             raise _unavailable(error) from None

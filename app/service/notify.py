@@ -16,7 +16,8 @@ def notify_systemd(event: Event) -> None:
         return
     # A line break in the status would start an order of its own.
     status = " ".join(printable(event.failure.message).split()) if event.failure else event.state.capitalize()
-    lines = ["READY=1"] * (event.state == "ready") + [f"STATUS={status[:500]}"]
+    # To systemd, any end before READY is a failure, and it would restart a launch that was stopped on purpose.
+    lines = ["READY=1"] * (event.state in ("ready", "stopped")) + [f"STATUS={status[:500]}"]
     with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection:
         connection.settimeout(_PATIENCE_SECONDS)
         connection.sendto("\n".join(lines).encode(), f"\0{address[1:]}" if address[0] == "@" else address)

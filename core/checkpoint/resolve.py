@@ -27,9 +27,19 @@ def resolve(name: str, draft: str | None = None) -> Checkpoint:
 
 
 def reopened(checkpoint: Checkpoint) -> Checkpoint:
-    """After a download, when the files can be checked in full."""
+    """After a download, when the files can be checked in full, or after a time in which they may have changed."""
     draft = reopened(checkpoint.draft) if checkpoint.draft else None
-    return replace(open_folder(checkpoint.name, checkpoint.folder), draft=draft)
+    try:
+        again = open_folder(checkpoint.name, checkpoint.folder)
+    except OSError as error:
+        raise _unreadable(checkpoint.name, error) from None
+    if checkpoint.tensors is not None:
+        again.require_weights()  # or it would run with random ones
+    return replace(again, draft=draft)
+
+
+def _unreadable(name: str, error: OSError) -> InputError:
+    return InputError(f"{error.filename or name} cannot be read: {error.strerror or error}.")
 
 
 def _resolve(name: str) -> Checkpoint:
@@ -46,7 +56,7 @@ def _resolve(name: str) -> Checkpoint:
             raise InputError(f"There is no folder named {name}.", how, code="unknown-model")
         return _from_hub(name)
     except OSError as error:
-        raise InputError(f"{error.filename or name} cannot be read: {error.strerror or error}.") from None
+        raise _unreadable(name, error) from None
 
 
 def _from_hub(name: str) -> Checkpoint:

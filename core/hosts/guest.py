@@ -41,7 +41,7 @@ def run_as_guest(settings: Settings, interface: str, place: Place, listener: Lis
 
         try:
             invitation = msgspec.json.decode(through_the_store(place, b"", threading.Event()), type=Invitation)
-            _Guest(settings, interface, invitation, place.index, emit).run()
+            _Guest(settings, interface, invitation, place, emit).run()
         except StoppedError:
             emit(StateChanged("stopped"))
         except TplocalError as error:
@@ -51,11 +51,13 @@ def run_as_guest(settings: Settings, interface: str, place: Place, listener: Lis
 
 
 class _Guest:
-    def __init__(self, settings: Settings, interface: str, invitation: Invitation, index: int, emit: Listener) -> None:
-        self._settings, self._interface, self._emit = settings, interface, emit
+    def __init__(
+        self, settings: Settings, interface: str, invitation: Invitation, place: Place, emit: Listener
+    ) -> None:
+        self._settings, self._interface, self._store, self._emit = settings, interface, place.store, emit
         self._orders: queue.SimpleQueue[protocol.Order] = queue.SimpleQueue()
         self._link: Link[protocol.Order] = Link(
-            knock(invitation, index), protocol.Order, "the first host", self._orders.put
+            knock(invitation, place.index), protocol.Order, "the first host", self._orders.put
         )
 
     def run(self) -> None:
@@ -113,7 +115,7 @@ class _Guest:
     def _run_ranks(self, order: protocol.StartRanks, checkpoint: Checkpoint) -> None:
         # The first host hears why before these ranks end, or it would blame its own for losing them.
         with closing(Relay(self._link.send, self._emit)) as relay, self._saying_why():
-            relay.start(order, checkpoint)
+            relay.start(order, checkpoint, self._store)
             while not isinstance(further := self._next_order(0), protocol.EndRanks):
                 if isinstance(further, protocol.ShowStack):
                     relay.request_stack(further.rank)

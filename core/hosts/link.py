@@ -34,15 +34,19 @@ class Link(Generic[T]):
         self._channel: Channel[T | Beat | Farewell] = Channel(connection, incoming | Beat | Farewell)
         self._outbox: queue.SimpleQueue[msgspec.Struct] = queue.SimpleQueue()
         self._leaving = threading.Lock()
-        self._reader = threading.Thread(target=self._read, name="tplocal-link-reader", daemon=True)
+        self._farewell_heard: bool | None = None
+        self._suspended = False
         threading.Thread(target=self._write, name="tplocal-link-writer", daemon=True).start()
-        self._reader.start()
+        threading.Thread(target=self._read, name="tplocal-link-reader", daemon=True).start()
 
     def send(self, message: msgspec.Struct) -> None:
         """Never waits."""
         self._outbox.put(message)
 
     def lost(self) -> RankError:
+        if self._suspended:
+            message = f"This launcher was suspended for over {SILENCE_SECONDS} s, so {self.peer} has given it up."
+            return RankError(message, "Start every host again.", code="host-lost")
         silence = f"nothing has come from it for {self.silent_seconds} s, so it or the network is down"
         return RankError(
             f"Contact with {self.peer} was lost: {silence if self.silent_seconds > _BEAT_SECONDS else self._loss}.",
@@ -61,17 +65,22 @@ class Link(Generic[T]):
             else None
         )
 
-    def leave(self, failure: TplocalError | None) -> None:
-        if not self._leaving.acquire(blocking=False):
-            return
-        said = failure and Farewell(
-            failure.message, failure.remedy, failure.code, failure.evidence, failure.exit_status
-        )
-        self.send(said or Farewell())
-        # Closing with unread data would reset the connection, and the farewell could be lost with it.
-        self._reader.join(_PARTING_SECONDS)
+    def leave(self, failure: TplocalError | None) -> bool:
+        """Whether the other end has heard, or was stopped itself."""
+        with self._leaving:
+            if self._farewell_heard is None:
+                self._farewell_heard = self._say_farewell(failure)
+            return self._farewell_heard
+
+    def _say_farewell(self, why: TplocalError | None) -> bool:
+        if self.ended.is_set():
+            return self.farewell == Farewell()
+        self.send(Farewell(why.message, why.remedy, why.code, why.evidence, why.exit_status) if why else Farewell())
+        # The other end hangs up once it has read this. Closing first could reset the connection and lose it.
+        heard = self.ended.wait(_PARTING_SECONDS) and self.silent_seconds < SILENCE_SECONDS
         with suppress(OSError):
             self._channel.connection.shutdown(socket.SHUT_RDWR)
+        return heard
 
     def _write(self) -> None:
         with suppress(PeerGoneError):
@@ -97,7 +106,10 @@ class Link(Generic[T]):
     def _read_some(self) -> None:
         """Silence is counted in waits, so that a time for which this end was suspended counts as one."""
         began = time.monotonic()
-        messages = self._channel.receive_ready(_BEAT_SECONDS)
+        try:
+            messages = self._channel.receive_ready(_BEAT_SECONDS)
+        finally:
+            self._suspended |= time.monotonic() - began > SILENCE_SECONDS
         waited_in_vain = not messages and time.monotonic() - began >= _BEAT_SECONDS
         self.silent_seconds = self.silent_seconds + 1 if waited_in_vain else 0
         for message in messages:

@@ -80,6 +80,7 @@ class _Guest:
 
 class Pool(Hosts):
     def __init__(self, interface: str, store: SharedStore, stop: threading.Event, guests: list[_Guest]) -> None:
+        super().__init__(all_told=False)
         self._interface, self._store, self._stop, self._guests = interface, store, stop, guests
         self.others = len(guests)
 
@@ -140,9 +141,8 @@ class Pool(Hosts):
         """The sockets on which those ranks get their steps."""
         with closing(Door(self._interface)) as door:
             for guest in self._guests:
-                guest.link.send(
-                    protocol.StartRanks([_order(plan, rank, store) for rank in guest.ranks], door.invitation)
-                )
+                orders = [_order(plan, rank, store) for rank in guest.ranks]
+                guest.link.send(protocol.StartRanks(orders, door.invitation, store.prefix))
             connections = door.admit([rank.rank for rank in remote], JOIN_SECONDS, self._check_all)
         for guest, started in zip(self._guests, self._answers(protocol.Started), strict=True):
             for rank, pid in zip(guest.ranks.values(), started.pids, strict=True):
@@ -158,8 +158,8 @@ class Pool(Hosts):
                 raise link.lost()
 
     def leave(self, failure: TplocalError | None) -> None:
-        for guest in self._guests:
-            guest.link.leave(failure)
+        heard = [guest.link.leave(failure) for guest in self._guests]
+        self.all_told = all(heard)
 
     def _check_all(self) -> None:
         if self._stop.is_set():

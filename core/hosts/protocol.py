@@ -40,7 +40,7 @@ class Fetch(Struct, tag=True):
 
 
 class RankOrder(Struct):
-    """The host itself fills in the assignment's tensors, sockets and cores."""
+    """The host itself fills in the assignment's tensors, rendezvous, sockets and cores."""
 
     assignment: Assignment
     surroundings: Surroundings
@@ -50,6 +50,7 @@ class RankOrder(Struct):
 class StartRanks(Struct, tag=True):
     ranks: list[RankOrder]
     steps_from: Invitation
+    store_prefix: str  # each host knows the store by an address of its own
 
 
 class ShowStack(Struct, tag=True):

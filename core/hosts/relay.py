@@ -15,7 +15,7 @@ from tplocal.core.launch.environment import environment_in
 from tplocal.core.launch.handle import classify
 from tplocal.core.launch.process import RankProcess
 from tplocal.core.launch.spawn import cores_near, end_ranks
-from tplocal.core.messages import Progress
+from tplocal.core.messages import Progress, SharedStore
 
 
 class Relay:
@@ -26,12 +26,15 @@ class Relay:
         self._told: dict[int, protocol.Condition] = {}
         self._selector = selectors.PollSelector()
 
-    def start(self, order: protocol.StartRanks, checkpoint: Checkpoint) -> None:
+    def start(self, order: protocol.StartRanks, checkpoint: Checkpoint, store: SharedStore) -> None:
+        store = replace(store, prefix=order.store_prefix)
         cards = [each.gpu for each in order.ranks if each.gpu]
         for each in order.ranks:
             with knock(order.steps_from, each.assignment.rank) as steps:
                 fds, cores = [steps.fileno()], cores_near(each.gpu, cards)
-                assignment = replace(each.assignment, tensors=checkpoint.tensors, step_fds=fds, cores=cores)
+                assignment = replace(
+                    each.assignment, tensors=checkpoint.tensors, rendezvous=store, step_fds=fds, cores=cores
+                )
                 self._ranks[assignment.rank] = rank = RankProcess(assignment, environment_in(each.surroundings), fds)
             self._selector.register(rank.output, selectors.EVENT_READ, (rank, self._pass_lines))
             self._selector.register(rank.channel.connection, selectors.EVENT_READ, (rank, self._pass_reports))

@@ -46,7 +46,7 @@ def own_place() -> Place:
         message = "torchrun must start one tplocal on each host, which then starts a rank for every card."
         raise InputError(message, "Give torchrun --nproc-per-node 1.")
     if variables.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        remedy = "Use --rdzv-backend static or c10d, and unset TORCH_DISABLE_SHARE_RDZV_TCP_STORE."
+        remedy = "Give torchrun --master-addr and --node-rank, and no --rdzv-backend."
         raise InputError("torchrun does not share its store with the programs that it starts.", remedy)
     return place
 

@@ -16,18 +16,19 @@ from tplocal.core.plan.plan import Plan
 class Hosts:
     others = 0
 
+    def __init__(self, *, all_told: bool = True) -> None:
+        self.all_told = all_told  # no other host is left waiting for word of the end
+
     def pooled(self, own: Machine) -> Machine:
         """With what the other hosts have free now."""
         return own
 
     def fetch(self, checkpoint: Checkpoint, stop: threading.Event, report: Callable[[int, int], None]) -> Checkpoint:
-        """Complete it on every host. `report` gets this host's bytes on disk and its total."""
-        if not any(each.downloads for each in checkpoint.with_draft):
-            return checkpoint
+        """Complete it on every host, and read it afresh. `report` gets this host's bytes on disk and its total."""
+        if any(each.downloads for each in checkpoint.with_draft):
+            from tplocal.core.checkpoint.download import download_checkpoint
 
-        from tplocal.core.checkpoint.download import download_checkpoint
-
-        download_checkpoint(checkpoint, stop, report)
+            download_checkpoint(checkpoint, stop, report)
         return reopened(checkpoint)
 
     def running_ranks(self, plan: Plan) -> AbstractContextManager[Sequence[RankHandle]]:

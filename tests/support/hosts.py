@@ -52,7 +52,8 @@ class Network:
 
     def launcher(self, host, *arguments):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "2", "--node-rank", str(host)]
-        program = [*self.inside(host), *torchrun, "--master-addr", "10.213.0.1", "--master-port", "29500"]
+        first = "10.213.0.1" if host else "127.0.0.1"  # each host may know the first by another address
+        program = [*self.inside(host), *torchrun, "--master-addr", first, "--master-port", "29500"]
         return Launcher(*arguments, "--interface", INTERFACE, program=[*program, "-m", "tplocal"])
 
     def post(self, url, body):
