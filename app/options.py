@@ -84,7 +84,7 @@ def _parameter(name: str, placeholder: str | None, text: str, hidden: bool) -> i
         metavar=placeholder,
         show_default=False,
         hidden=hidden,
-        autocompletion=_COMPLETERS.get(name),
+        autocompletion=_COMPLETERS.get(vllm_flags.RENAMED.get(name, name)),
     )
     annotation = Annotated[str | None, option] if placeholder else Annotated[bool | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

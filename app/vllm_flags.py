@@ -21,7 +21,13 @@ UNNEEDED = {
         "tplocal never runs code from a model's repository. It has its own for the native families, "
         "Baichuan2 and Phi-3 among them, and uses transformers' for the rest",
     ),
+    "quantization": ("NAME", "a checkpoint's format is read from its config. To shrink a 16-bit one, use --quantize"),
     "enable_prefix_caching": (None, "prefixes are always reused"),
+    "enable_chunked_prefill": (None, "long prompts are always read in chunks"),
+    "max_num_batched_tokens": ("N", "the plan sets the size of a step"),
+    "enforce_eager": (None, "CUDA graphs take seconds to make, and the plan counts their memory"),
+    "swap_space": ("GIB", "a pre-empted request is recomputed, not swapped"),
+    "disable_log_requests": (None, "requests are never logged"),
     "enable_auto_tool_choice": (None, "tool calls are always read"),
     "tool_call_parser": ("NAME", _TEMPLATE),
     "reasoning_parser": ("NAME", _TEMPLATE),

@@ -101,9 +101,18 @@ def as_typed(settings: Settings) -> dict[str, str]:
 def _typed(name: str, value: object) -> str:
     if isinstance(value, tuple):
         return ",".join(_typed(name, item) for item in value)
+    return with_unit(name, value) or (str(value).removesuffix(".0") if isinstance(value, float) else str(value))
+
+
+def with_unit(name: str, value: object) -> str | None:
+    """For the options that people type with one."""
     if name in ("context", "cache") and isinstance(value, int) and value % 1024 == 0:
         return f"{value // 1024}k"
-    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+    if name == "idle_timeout":
+        if not isinstance(value, int):
+            return "off"
+        return next(f"{value // size}{unit}" for unit, size in (("h", 3600), ("m", 60), ("s", 1)) if not value % size)
+    return None
 
 
 def with_fix(settings: Settings, fix: Fix) -> Settings:
@@ -228,7 +237,9 @@ def _draft(value: object) -> str | None:
 
 def _dtype(value: object) -> str:
     name = str(value).strip().lower()
-    name = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}.get(name, name)
+    name = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}.get(
+        name, name
+    )
     if name not in DTYPE_BYTES:
         raise ValueError(f"use auto, {', '.join(DTYPE_BYTES)}")
     return name

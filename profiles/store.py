@@ -14,7 +14,7 @@ from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.hardware.picking import pick_gpus
 from tplocal.core.paths import exists, expanded
 from tplocal.core.saving import write_atomically
-from tplocal.core.settings import Settings, parse_settings
+from tplocal.core.settings import Settings, parse_settings, with_unit
 from tplocal.core.units import MIB
 from tplocal.profiles.schema import PATH_OPTIONS, VERSION, Profile, read_profile
 from tplocal.profiles.toml_file import normal_key
@@ -112,12 +112,12 @@ def save_profile(name: str, options: Mapping[str, object], machine: Machine, *, 
 
 def _stored(key: str, settings: Settings) -> object:
     value = getattr(settings, key)
+    if typed := with_unit(key, value):
+        return typed
     if value is None:
         return "auto"
     if key in PATH_OPTIONS and exists(Path(value)):
         return str(Path(value).absolute())
-    if key in ("context", "cache") and value % 1024 == 0:
-        return f"{value // 1024}k"
     return list(value) if isinstance(value, tuple) else value
 
 

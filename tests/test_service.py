@@ -22,7 +22,7 @@ from tplocal.core.errors import InputError
 from tplocal.core.hardware.discovery import discover
 from tplocal.core.session import Session
 from tplocal.core.settings import Settings, parse_settings
-from tplocal.profiles.store import load_profile
+from tplocal.profiles.store import load_profile, save_profile
 
 HELLO = {"prompt": "Hello", "temperature": 0, "max_tokens": 5, "ignore_eos": True}
 AWKWARD = '50% "off" $HOME ${x} it\'s; \\n [é]'
@@ -60,23 +60,38 @@ def test_systemd_accepts_the_unit_and_awkward_text_stays_text(own_home, tmp_path
         assert f"\t{line}\n" in dump
     # The dump quotes as a shell does. Dollar signs are halved later, as the command starts.
     words = shlex.split(dump.partition("Command Line: ")[2].partition("\n")[0].replace("\\$", "$").replace("$$", "$"))
-    assert words == [sys.executable, "-P", "-m", "tplocal", "--profile", str(profile), "--idle-timeout=900"]
+    assert words == [sys.executable, "-P", "-m", "tplocal", "--profile", str(profile), "--idle-timeout=15m"]
 
 
 def test_an_edited_unit_is_kept_and_a_line_break_is_refused(own_home, tmp_path, monkeypatch):
     profile = load_profile(str(write_profile(tmp_path, "owner/model")))
-    assert not Unit(profile, {}).write(force=False)
-    unit = Unit(profile, {"idle_timeout": "1h"})
-    assert unit.write(force=False)
+    Unit(profile).write(force=False)
+    unit = Unit(profile, "1h")
+    unit.write(force=False)
+    assert "--idle-timeout=1h\n" in unit.path.read_text()
     unit.path.write_text(edited := unit.text.replace("RestartSec=10", "RestartSec=3"))
     with pytest.raises(InputError, match="has been edited"):
         unit.write(force=False)
     assert unit.path.read_text() == edited
-    assert unit.write(force=True)
+    unit.write(force=True)
+    assert unit.path.read_text() == unit.text
 
     monkeypatch.setenv("HF_HOME", "/disk\nExecStartPre=/bin/false")
     with pytest.raises(InputError, match="cannot hold"):
-        Unit(profile, {})
+        Unit(profile)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"context": "16k"}, "limit of 1,024"),
+        ({"host": "0.0.0.0"}, "anyone who can reach"),
+        ({"gpus": "GPU-f00"}, "does not have"),
+    ],
+)
+def test_a_service_that_could_not_start_gets_a_warning(tiny, own_home, tmp_path, options, words):
+    warnings = Unit(load_profile(str(write_profile(tmp_path, tiny(), **options)))).problems()
+    assert any(words in each.message for each in warnings)
 
 
 def test_a_service_reports_readiness_sleeps_and_wakes(tiny, tmp_path, own_home):
@@ -151,6 +166,10 @@ def test_demand_lasts_while_a_request_waits_or_runs(monkeypatch):
     assert (demand.lapsed(working=False), never.lapsed(working=False)) == (True, False)
 
 
-@pytest.mark.parametrize(("typed", "seconds"), [("90", 90), ("15m", 900), ("1.5h", 5400), ("off", None), ("0", None)])
-def test_idle_times_as_people_type_them(typed, seconds):
+@pytest.mark.parametrize(
+    ("typed", "seconds", "saved"), [("90", 90, "90s"), ("15m", 900, "15m"), ("1.5h", 5400, "90m"), ("0", None, "off")]
+)
+def test_idle_times_as_people_type_them(own_home, typed, seconds, saved):
+    save_profile("work", {"model": "owner/model", "idle_timeout": typed}, discover())
+    assert load_profile("work").options["idle_timeout"] == saved
     assert parse_settings({"idle_timeout": typed}) == Settings(idle_timeout=seconds)

@@ -60,7 +60,11 @@ def save(name: Name, options: Options, model: OptionalModel = None) -> None:
 @app.command()
 def remove(name: Name) -> None:
     """Delete a saved profile."""
+    from tplocal.app.console import say
+    from tplocal.app.service.unit import unit_path
     from tplocal.profiles.store import remove_profile
 
     remove_profile(name)
     print(f"Removed {name}")
+    if (unit := unit_path(name.removesuffix(".toml"))).exists():
+        say(f"Note: its service is left. Run systemctl --user disable --now {unit.stem}, and delete {unit}")

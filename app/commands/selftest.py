@@ -28,5 +28,5 @@ def selftest(options: Options, model: OptionalModel = None, as_json: AsJson = Fa
         print(json.dumps({"version": 1, "ok": result.ok} | redact_all(asdict(result)), indent=2))
     else:
         print(redact(printable(as_markdown(result))))
-    say("Nothing was sent. To share this, read it and paste it into the project's bug tracker.")
+    say("Nothing was sent. To share this, read it and open an issue with it in the repository that tplocal came from.")
     raise typer.Exit(0 if result.ok else MachineError.exit_status)

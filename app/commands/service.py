@@ -2,7 +2,9 @@ from typing import Annotated
 
 import typer
 
-from tplocal.app.options import PROFILE, Options
+from tplocal.app.options import PROFILE
+from tplocal.core.errors import InputError
+from tplocal.core.units import format_seconds
 
 
 def service(
@@ -20,16 +22,21 @@ def service(
     from tplocal.core.text.printable import printable
     from tplocal.profiles.store import load_profile
 
-    overrides: Options = {} if idle_timeout is None else {"idle_timeout": idle_timeout}
-    unit = Unit(load_profile(profile), overrides)
+    try:
+        saved = load_profile(profile)
+    except InputError as error:
+        remedy = error.remedy or "A service needs a profile: tplocal profile save NAME MODEL"
+        raise InputError(error.message, remedy, code=error.code) from None
+    unit = Unit(saved, idle_timeout)
     for problem in unit.problems():
         say(problem_text(problem))
     if only_print:
         print(unit.text, end="")
         return
-    replaced = unit.write(force=force)
-    start = f"restart {unit.name}" if replaced else f"enable --now {unit.name}"
-    print(printable(f"Wrote {unit.path}"))
-    print(f"To start it:          systemctl --user daemon-reload && systemctl --user {start}")
+    unit.write(force=force)
+    sleep = f"sleeps after {format_seconds(seconds)} unused" if (seconds := unit.idle_timeout) else "never sleeps"
+    print(printable(f"Wrote {unit.path}, which {sleep}."))
+    print(f"To start it:          systemctl --user daemon-reload && systemctl --user enable --now {unit.name}")
+    print(f"If it runs already:   systemctl --user daemon-reload && systemctl --user restart {unit.name}")
     print("To start it at boot:  loginctl enable-linger")
     print(f"To follow its log:    journalctl --user -fu {unit.name}")

@@ -15,6 +15,7 @@ from tplocal.core.checkpoint.resolve import resolve
 from tplocal.core.dispatch import Dispatcher
 from tplocal.core.errors import InputError, TplocalError
 from tplocal.core.events import Event, LogLine, Notice
+from tplocal.core.families.foreign import ForeignModel
 from tplocal.core.hardware.discovery import discover
 from tplocal.core.hardware.picking import pick_gpus
 from tplocal.core.hardware.torch_build import can_run
@@ -67,7 +68,9 @@ def run_selftest(settings: Settings, model_name: str) -> Selftest:
         raise InputError("selftest tries every number of cards of this host, without --split, --interface or --draft.")
     machine = discover()
     picked = pick_gpus(machine, settings)
-    model = resolve(settings.model).model
+    if isinstance(model := resolve(settings.model).model, ForeignModel):
+        message = f"tplocal has no native code for {model.reason}, so its cards would only take turns."
+        raise InputError(message, "Leave the model out, or choose one of a native family.")
     context = settings.context or min(accuracy.CONTEXT, model.max_context)
     most = settings.tp or (max(1, sum(can_run(machine, gpu) and not gpu.mig for gpu in picked)) if picked else 2)
     if picked and most > len(picked) and not settings.share_gpu:

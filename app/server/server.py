@@ -1,7 +1,6 @@
 """The API's socket and thread. It outlives any one launch, so a restart keeps its port."""
 
 import errno
-import ipaddress
 import socket
 import threading
 from typing import Self
@@ -10,6 +9,7 @@ import uvicorn
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from tplocal.app.server.addresses import cannot_listen, listening_address
 from tplocal.app.server.guard import Guard
 from tplocal.app.server.http import Gateway
 from tplocal.app.server.routes import build_api
@@ -64,22 +64,17 @@ class ApiServer:
 
 def _listen(settings: Settings) -> tuple[socket.socket, bool]:
     """The listening socket, and whether it is on loopback."""
-    host, port = settings.host, settings.port
+    family, address, loopback = listening_address(settings)
     try:
-        # IPv4 first: for `localhost`, most clients try 127.0.0.1.
-        family, _, _, _, address = min(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM))
-        loopback = ipaddress.ip_address(address[0]).is_loopback
-        if not (loopback or settings.api_key or settings.no_api_key):
-            raise InputError(
-                f"On {host}, anyone who can reach this machine could use the model.",
-                "Set a key with --api-key or TPLOCAL_API_KEY, or accept that with --no-api-key.",
-            )
         listener = socket.create_server(address, family=family, backlog=1024)
-    except (OSError, UnicodeError) as error:
-        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            message, remedy = f"Port {port} is already in use.", "Choose another with --port; 0 takes any free one."
-            raise InputError(message, remedy, code="port-in-use", fix=change(port=0)) from None
-        raise InputError(f"The API cannot listen on {host}:{port}: {error}.", "Check --host and --port.") from None
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise cannot_listen(settings, error) from None
+        message, remedy = (
+            f"Port {settings.port} is already in use.",
+            "Choose another with --port; 0 takes any free one.",
+        )
+        raise InputError(message, remedy, code="port-in-use", fix=change(port=0)) from None
     # Accepted sockets inherit this. Without it, small stream chunks wait for acknowledgements.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener, loopback

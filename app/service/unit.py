@@ -4,16 +4,21 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
 
+from tplocal.app.server.addresses import listening_address
+from tplocal.core.checkpoint.hub_cache import cached_snapshot
+from tplocal.core.checkpoint.resolve import resolve
 from tplocal.core.errors import InputError, Problem
+from tplocal.core.hardware.discovery import discover
 from tplocal.core.launch.environment import NCCL_WORKAROUNDS, import_path
-from tplocal.core.paths import exists
+from tplocal.core.paths import exists, expanded
+from tplocal.core.plan.planner import make_plan
 from tplocal.core.saving import write_atomically
-from tplocal.core.settings import flag_of
+from tplocal.core.settings import with_unit
 from tplocal.profiles.schema import Profile
 
 _TEMPLATE = """\
@@ -47,25 +52,32 @@ _CARRIED = (
 _NOT_CARRIED = ("TPLOCAL_API_KEY", "HF_TOKEN", "HF_ENDPOINT", "HTTPS_PROXY", "https_proxy")
 
 
+def unit_path(profile_name: str) -> Path:
+    stem = re.sub(r"[^\w.-]+", "-", profile_name, flags=re.ASCII)[:64]
+    # Two profiles must not share a unit because their names differ only in what a unit's name cannot hold.
+    suffix = "" if stem == profile_name else f"-{_digest(profile_name)[:6]}"
+    return platformdirs.user_config_path() / "systemd" / "user" / f"tplocal-{stem}{suffix}.service"
+
+
 class Unit:
-    def __init__(self, profile: Profile, overrides: Mapping[str, object]) -> None:
-        self._settings = profile.settings(overrides)
+    def __init__(self, profile: Profile, idle_timeout: str | None = None) -> None:
+        """`idle_timeout` overrides the profile's."""
+        self._profile = profile
+        self._settings = profile.settings({} if idle_timeout is None else {"idle_timeout": idle_timeout})
         if self._settings.interface:
             raise InputError(f"The profile {profile.path.stem} is for several hosts, which torchrun must start.")
-        plain_stem = re.sub(r"[^\w.-]+", "-", profile.path.stem, flags=re.ASCII)[:64]
-        # Two profiles must not share a unit because their names differ only in what a unit's name cannot hold.
-        stem = plain_stem if plain_stem == profile.path.stem else f"{plain_stem}-{_digest(profile.path.stem)[:6]}"
-        self.name = f"tplocal-{stem}"
-        self.path = platformdirs.user_config_path() / "systemd" / "user" / f"{self.name}.service"
+        self.path = unit_path(profile.path.stem)
+        self.name, self.idle_timeout = self.path.stem, self._settings.idle_timeout
         self._secrets = platformdirs.user_config_path("tplocal") / "service.env"
 
         arguments = ["-P", "-m", "tplocal", "--profile", str(profile.path.absolute())]
-        arguments += [f"{flag_of(name)}={getattr(self._settings, name) or 'off'}" for name in overrides]
+        if idle_timeout is not None:
+            arguments.append(f"--idle-timeout={with_unit('idle_timeout', self._settings.idle_timeout)}")
         variables = {name: os.environ[name] for name in _CARRIED if name in os.environ}
         variables |= {"PYTHONPATH": path} if (path := import_path("")) else {}
         self.text = _sealed(
             _TEMPLATE.format(
-                stem=stem,
+                stem=self.name.removeprefix("tplocal-"),
                 command=" ".join(_command(arguments)),
                 environment="".join(f"Environment={_quoted(f'{name}={value}')}\n" for name, value in variables.items()),
                 secrets=re.sub(r"[*?\[\\]", r"\\\g<0>", _one_line(str(self._secrets))),  # it is read as a pattern
@@ -82,14 +94,26 @@ class Unit:
                 message = f"The profile names {path}, which the service will not look for in this folder."
                 yield Problem("relative-path", "warning", message, "Give its whole path.")
 
-    def write(self, *, force: bool) -> bool:
-        """Whether there was a unit before."""
+        try:
+            self._rehearse()
+        except InputError as error:
+            yield Problem(error.code, "warning", f"As things are, it would not start. {error.message}", error.remedy)
+
+    def _rehearse(self) -> None:
+        """Memory is left out of it: the service itself may be holding the cards now."""
+        settings, machine = self._settings, discover()
+        self._profile.check_cards(machine)
+        if not exists(self._secrets):  # which may hold the key
+            listening_address(settings)
+        if exists(expanded(settings.model)) or cached_snapshot(settings.model):
+            make_plan(resolve(settings.model), machine, settings)
+
+    def write(self, *, force: bool) -> None:
         earlier = self.path.read_text(errors="replace") if self.path.exists() else None
         if earlier and not force and earlier != _sealed(earlier.partition("\n")[2]):
             remedy = f"Replace it with --force. Changes made with systemctl --user edit {self.name} always stay."
             raise InputError(f"{self.path} has been edited.", remedy)
         write_atomically(self.path, self.text, private=False)
-        return earlier is not None
 
 
 def _digest(text: str) -> str:

@@ -12,8 +12,8 @@ Usage: tplocal [OPTIONS] COMMAND [ARGS]...
   Run a language model across the GPUs of this machine. Without a command, opens the terminal app.
 
 tplocal is not set up yet. Any other command, such as `tplocal doctor`, first installs it and the build of torch that
-suits this machine into {record.ENVIRONMENT}. With a card, that downloads about 3 GB and takes about 6.
-After that, --help lists every command and option.
+suits this machine into {record.ENVIRONMENT}.
+With a card, that downloads about 3 GB and takes about 6 GB of disk. After that, --help lists every command and option.
 
 To choose torch yourself, set TPLOCAL_TORCH to pip's arguments, such as "torch==2.13.0"."""
 

@@ -42,7 +42,7 @@ _FIELDS = {
     "host": _Field("API host", "127.0.0.1", "Any address but this machine's loopback needs a key."),
     "port": _Field("API port", "8000", "0 takes any free port."),
     "api_key": _Field("API key", "none", "The key that other programs must send."),
-    "no_api_key": _Field("Open API", "no", "Serve beyond loopback without a key.", _YES),
+    "no_api_key": _Field("Keyless", "no", "Serve beyond loopback without a key.", _YES),
     "cors_origins": _Field("Web pages", "none", "Origins that may call the API, such as http://localhost:3000."),
     "max_queue": _Field("Queue", "128", "How many API requests may wait for their turn."),
     "served_model_name": _Field("API name", "the model's", "What other programs call the model."),
