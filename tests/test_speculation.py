@@ -99,7 +99,7 @@ def drafted(request, tiny, tmp_path_factory):
     options = {"gpus": gpus, "tp": tp, "share_gpu": gpus != "cpu", "dtype": "float32", "max_batch": 2}
     with pytest.MonkeyPatch.context() as patch:
         # Tiny steps on two threads are slow while another test has one of the cores.
-        patch.setattr("tplocal.core.launch.spawn.rank_threads", lambda plan: 1)
+        patch.setattr("tplocal.core.launch.spawn.rank_threads", lambda plan, rank: 1)
         model = tplocal.launch(tiny(family), draft=str(draft), **options)
     with model:
         yield model._session.requests, tiny(family)

@@ -59,7 +59,8 @@ class TplocalApp(App[None]):
         if not self.is_headless:
             # Leaving through the event loop puts the terminal back as it was.
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                asyncio.get_running_loop().add_signal_handler(number, self.exit)
+                # In its turn: an exit in the middle of a mount leaves widgets without their children, and they fail.
+                asyncio.get_running_loop().add_signal_handler(number, self.call_later, self.exit)
         if not self._colourless:
             self.theme_changed_signal.subscribe(self, lambda theme: themes.remember(theme.name))
         if self._start:

@@ -19,6 +19,9 @@ async def opened(size=(120, 40), *, start=False, machine=None, attach=None, **se
         with mock.patch("textual._wait.SLEEP_IDLE", 1.0):
             async with app.run_test(size=size, notifications=True) as pilot:
                 yield app, pilot
+                # The pilot would end the app at once, even in the middle of a mount. Keys and signals wait their turn.
+                app.call_later(app.exit)
+                await until(lambda: app.return_code is not None)
     finally:
         await asyncio.to_thread(app.shut_down)
 

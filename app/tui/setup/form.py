@@ -76,23 +76,26 @@ class SettingsForm(Vertical):
                     )
         yield Static(_RESTING_HINT, id="hint")
 
-    def _control(self, name: str) -> Input | Select[str]:
-        return self.query_one(f"#{name}", Select) if _FIELDS[name].choices else self.query_one(f"#{name}", Input)
+    def _controls(self) -> dict[str, Input | Select[str]]:
+        """None before the form is mounted, and none or some if the app quits meanwhile."""
+        children = self.query("Grid > *") if self.is_mounted else ()
+        return {str(each.id): each for each in children if isinstance(each, Input | Select)}
 
     def fill(self, options: Mapping[str, str]) -> None:
         self._filled = options
-        for name in _FIELDS if self.is_mounted else ():
-            self._control(name).value = self._shown(name)
+        for name, control in self._controls().items():
+            control.value = self._shown(name)
 
     def _shown(self, name: str) -> str:
         return printable(self._filled.get(name, "")).replace("\n", " ")
 
     def on_mount(self) -> None:
-        self.call_later(self.fill, self._filled)  # it is mounted after the first paint, perhaps during a `fill`
+        self.call_later(lambda: self.fill(self._filled))  # it is mounted after the first paint, perhaps during a `fill`
 
     def options(self) -> dict[str, str]:
         """Those that are not left at their default. One that was not edited keeps its line breaks."""
-        shown = {name: str(self._control(name).value) if self.is_mounted else self._shown(name) for name in _FIELDS}
+        controls = self._controls()
+        shown = {name: str(controls[name].value) if name in controls else self._shown(name) for name in _FIELDS}
         # It has no field, since torchrun starts such a launch, but a profile that is saved again must keep it.
         kept = {"interface": self._filled["interface"]} if "interface" in self._filled else {}
         return kept | {
