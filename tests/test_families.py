@@ -18,6 +18,7 @@ from support.reference import (
     start,
 )
 from support.shards import ThreadedModel, cpu_plan
+from support.ties import error_with_ties_settled
 from tplocal.core.families.registry import FAMILIES
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -48,6 +49,18 @@ def test_windows_and_recurrent_states_survive_preemption(tiny, family, device):
 def test_real_ranks_match_too(tiny, family, tp):
     with tplocal.launch(tiny(family), gpus="cpu", tp=tp) as model:
         assert_matches_in_float32(model, tiny(family))
+
+
+def test_only_a_near_tie_between_experts_may_go_either_way():
+    experts = torch.tensor([1.0, 2.0, 4.0, 8.0])
+
+    def error(runner_up, actual):
+        scores = torch.tensor([[3.0, 2.0, runner_up, 0.0]])
+        return error_with_ties_settled(
+            torch.tensor([actual]), lambda: experts[torch.topk(scores, 2)[1]].sum(1), 0
+        ).item()
+
+    assert (error(1.99, 3.0), error(1.99, 5.0), error(1.9, 5.0), error(1.99, 9.0)) == (0, 0, 2, 6)
 
 
 def test_bfloat16_with_a_manual_split(tiny):

@@ -2,11 +2,13 @@
 
 import json
 import random
+from functools import partial
 
 import torch
 import transformers
 
 from support.baichuan import PlainBaichuan
+from support.ties import error_with_ties_settled
 
 NEW_TOKENS = 12
 FLOAT32_TOLERANCE = 2e-4
@@ -85,9 +87,9 @@ def assert_matches_in_16_bits(model, folder, dtype, long_prompt=600, device="cpu
     exact, rounded = load_reference(folder).to(device), load_reference(folder, dtype).to(device)
     ours, theirs = [], []
     for prompt, generation in exercise(model, vocabulary_of(exact), long_prompt):
-        expected = reference_logprobs(exact, prompt, generation.tokens)
-        ours.append(logprobs_of(generation) - expected)
-        theirs.append(reference_logprobs(rounded, prompt, generation.tokens) - expected)
+        exact_pass = partial(reference_logprobs, exact, prompt, generation.tokens)
+        ours.append(error_with_ties_settled(logprobs_of(generation), exact_pass, len(prompt) - 1))
+        theirs.append(reference_logprobs(rounded, prompt, generation.tokens) - exact_pass())
     our_error, their_error = (float(torch.cat(errors).square().mean().sqrt()) for errors in (ours, theirs))
     print(f"RMS error of the log-probabilities: ours {our_error:.4f}, transformers' {their_error:.4f}")
     assert our_error <= 1.5 * their_error
