@@ -240,5 +240,5 @@ def test_kernels_compile_within_each_cards_shared_memory_and_registers(capabilit
     needed, spilled = json.loads(result.stdout.splitlines()[-1])
     assert {"_attend_split", "_attend_chunk", "_scan_tiles", "_row_product", "_packed_product"} <= needed.keys()
     assert max(needed.values()) <= SHARED_KIB[capability] * 1024, needed
-    # A thread has 1 KiB of registers. A kernel that spills more than it keeps runs many times slower.
+    # A thread has 1 KiB of registers. A kernel that spills more runs many times slower, in memory beyond the plan.
     assert max(spilled.values()) <= 1024, spilled

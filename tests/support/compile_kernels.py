@@ -64,6 +64,11 @@ gpu.delta_net(*delta_case(2, 6, 128, 128, torch.bfloat16, "cpu", PIECES))
 gpu.delta_net(*delta_case(2, 6, 128, 128, torch.bfloat16, "cpu", [(70, 3)]))
 qkv, batch, cache, _, _ = attention_case(8, 1, 128, torch.bfloat16, "cpu", [(70, 8)])
 gpu.attend(qkv[:, :8], batch, cache, Scoring(1.0))
+# float32 has no tensor cores to hold its tiles, and so is the first to spill.
+for head_dim, spans in ((64, PIECES), (128, [(70, 8)])):
+    qkv, batch, cache, _, _ = attention_case(8, 1, head_dim, torch.float32, "cpu", spans)
+    gpu.attend(qkv[:, :8], batch, cache, Scoring(1.0))
+gpu.delta_net(*delta_case(2, 6, 128, 128, torch.float32, "cpu", [(45, 140), (0, 2)]))
 x = torch.zeros(1, 4096, dtype=torch.bfloat16)
 gpu.draw(x.repeat(1, 4), torch.zeros(1, len(Draw._fields)), x)
 for rows, outputs in ((1, 32), (5, 32), (5, 512)):

@@ -254,6 +254,9 @@ def attend(queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring) -> T
     dim_block = max(16, triton.next_power_of_2(head_dim))
     # Tiles of 16 KiB keep every stage within the 99 KB of shared memory that consumer cards have.
     key_block = max(16, min(64, 16384 // (dim_block * queries.element_size())))
+    # float32 is multiplied in registers. The driver backs a spill for every thread: gigabytes that no plan counts.
+    if wide := queries.dtype == torch.float32:
+        key_block = 16
     fewer_stages = dim_block * queries.element_size() // 1024  # for heads too wide for such a tile
     shared = (
         batch.positions,
@@ -271,7 +274,8 @@ def attend(queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring) -> T
     )
 
     if rows := batch.single_rows:
-        together = rows if batch.drafts and triton.next_power_of_2(rows * group) * dim_block <= _QUERY_TILE else 1
+        one_tile = not wide and triton.next_power_of_2(rows * group) * dim_block <= _QUERY_TILE
+        together = rows if batch.drafts and one_tile else 1
         splits = min(_MAX_SPLITS, triton.cdiv(2 * multiprocessors(queries.device), rows // together * kv_heads))
         totals = queries.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
         statistics = queries.new_empty((rows, heads, splits, 2), dtype=torch.float32)

@@ -204,18 +204,19 @@ def _norm_and_gate(
 def run_chunks(batch: Batch, arguments: dict[str, Any]) -> None:
     qkvz, heads = arguments["qkvz"], arguments["HEADS"]
     rows, wide = len(qkvz), qkvz.dtype == torch.float32
+    columns = _VALUE_COLUMNS // 2 if wide else _VALUE_COLUMNS  # float32's products must fit the registers
     arguments = arguments | {
         "mixed": qkvz.new_empty(rows, arguments["CHANNELS"]),
         "squares": qkvz.new_empty(rows, heads, 2, _TILE.value),
         "decays": qkvz.new_empty(rows, heads, dtype=torch.float32),
         "PRECISION": "ieee" if wide else "tf32x3",
-        "COLUMNS": _VALUE_COLUMNS,
+        "COLUMNS": columns,
     }
     tiles, chunks = triton.cdiv(batch.longest_chunk, _TILE.value), len(batch.chunk_edges) - 1
     for kernel, grid in (
         (_convolve, (2 * arguments["KEY_HEADS"] + heads, tiles, chunks)),
         (_solve_tiles, (heads, tiles, chunks)),
-        (_scan_tiles, (heads, triton.cdiv(arguments["VALUE_DIM"], _VALUE_COLUMNS), chunks)),
+        (_scan_tiles, (heads, triton.cdiv(arguments["VALUE_DIM"], columns), chunks)),
         (_norm_and_gate, (heads, tiles, chunks)),
     ):
-        kernel[grid](**named_by(kernel, arguments), num_stages=1 if wide else 2)
+        kernel[grid](**named_by(kernel, arguments), num_warps=8 if wide else 4, num_stages=1 if wide else 2)
