@@ -43,9 +43,12 @@ class Network:
         return found
 
     def power_off(self, host):
-        for process in self.processes(host):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        """All are frozen first: a launcher that outlived its torchrun by a moment would say goodbye."""
+        processes = self.processes(host)
+        for end in (psutil.Process.suspend, psutil.Process.kill):
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    end(process)
 
     def pull_the_cable(self):
         ip("-n", self.names[1], "link", "set", INTERFACE, "down")
