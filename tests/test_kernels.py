@@ -149,7 +149,8 @@ def test_routing_stays_in_range_when_the_logits_are_not_numbers():
     assert weights.isnan().all()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+# Only 16 bits verify guesses in one tile, and of those the interpreter multiplies only float16 rightly.
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float16])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "window", "kind"),
     [
