@@ -1,30 +1,28 @@
 """Run ranks for the first host, and pass on all that they do. It alone judges what has failed."""
 
-import selectors
 import signal
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
-from tplocal.core.events import Listener, LogLine, RankProgress
+from tplocal.core.events import Listener, RankProgress
 from tplocal.core.hosts import protocol
 from tplocal.core.hosts.network import knock
-from tplocal.core.launch.channel import PeerGoneError
 from tplocal.core.launch.environment import environment_in
-from tplocal.core.launch.handle import classify
+from tplocal.core.launch.handle import RankHandle
 from tplocal.core.launch.process import RankProcess
+from tplocal.core.launch.reading import RankReader
 from tplocal.core.launch.spawn import cores_near, end_ranks
-from tplocal.core.messages import Progress, SharedStore
+from tplocal.core.messages import Progress, Report, SharedStore
 
 
 class Relay:
     def __init__(self, send: Callable[[protocol.News], None], emit: Listener) -> None:
         self._send, self._emit = send, emit
         self._ranks: dict[int, RankProcess] = {}
-        self._hung_up: set[int] = set()
         self._told: dict[int, protocol.Condition] = {}
-        self._selector = selectors.PollSelector()
+        self._reader = RankReader(emit, self._pass_report, lambda rank, lines: send(protocol.Printed(rank.rank, lines)))
 
     def start(self, order: protocol.StartRanks, checkpoint: Checkpoint, store: SharedStore) -> None:
         store = replace(store, prefix=order.store_prefix)
@@ -36,9 +34,7 @@ class Relay:
                     each.assignment, tensors=checkpoint.tensors, rendezvous=store, step_fds=fds, cores=cores
                 )
                 self._ranks[assignment.rank] = rank = RankProcess(assignment, environment_in(each.surroundings), fds)
-            self._selector.register(rank.output, selectors.EVENT_READ, (rank, self._pass_lines))
-            self._selector.register(rank.channel.connection, selectors.EVENT_READ, (rank, self._pass_reports))
-            self._emit(RankProgress(rank.rank, rank.pid, "starting"))
+            self._reader.add(rank)
         self._send(protocol.Started([rank.pid for rank in self._ranks.values()]))
 
     def request_stack(self, rank: int) -> None:
@@ -47,9 +43,7 @@ class Relay:
     def pass_on(self, seconds: float) -> None:
         # Taken first and sent last, so that a rank's last words arrive before the news of its end.
         conditions = [self._condition(rank) for rank in self._ranks.values()]
-        for key, _ in self._selector.select(seconds):
-            rank, read = key.data
-            read(rank)
+        self._reader.read(seconds)
         for condition in conditions:
             if condition != self._told.get(condition.rank):
                 self._told[condition.rank] = condition
@@ -61,24 +55,9 @@ class Relay:
     def _condition(self, rank: RankProcess) -> protocol.Condition:
         status = rank.exit_status()
         oom = rank.oom_kills_rose() if status == -signal.SIGKILL else None
-        return protocol.Condition(rank.rank, rank.rank in self._hung_up, status, rank.frozen(), oom, rank.stack())
+        return protocol.Condition(rank.rank, rank.ended_at is not None, status, rank.frozen(), oom, rank.stack())
 
-    def _pass_lines(self, rank: RankProcess) -> None:
-        if (lines := rank.read_lines()) is None:
-            self._selector.unregister(rank.output)
-        elif lines:
-            self._send(protocol.Printed(rank.rank, lines))
-            for line in lines:
-                self._emit(LogLine(rank.rank, *classify(line)))
-
-    def _pass_reports(self, rank: RankProcess) -> None:
-        try:
-            reports = rank.channel.receive_ready()
-        except PeerGoneError:
-            self._selector.unregister(rank.channel.connection)
-            self._hung_up.add(rank.rank)
-            return
-        for report in reports:
-            self._send(protocol.Reported(rank.rank, report))
-            if isinstance(report, Progress):
-                self._emit(RankProgress(rank.rank, rank.pid, report.phase, report.done, report.total))
+    def _pass_report(self, rank: RankHandle, report: Report) -> None:
+        self._send(protocol.Reported(rank.rank, report))
+        if isinstance(report, Progress):
+            self._emit(RankProgress(rank.rank, rank.pid, report.phase, report.done, report.total))

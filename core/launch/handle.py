@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections import deque
 from typing import IO
 
-from tplocal.core.events import Level
 from tplocal.core.launch.channel import Channel
 from tplocal.core.messages import Crash, Phase, Report
 from tplocal.core.text.printable import printable
@@ -63,11 +62,3 @@ class RankHandle(ABC):
     @abstractmethod
     def stack(self) -> str:
         """The main thread's, innermost call first. Empty until the rank has answered."""
-
-
-def classify(line: str) -> tuple[Level, str]:
-    if line.startswith("INFO "):
-        return "info", line.removeprefix("INFO ")
-    if re.search(r"error|fatal|traceback", line, re.IGNORECASE):
-        return "error", line.removeprefix("ERROR ")
-    return "warning" if "warn" in line.lower() else "info", line.removeprefix("WARNING ")

@@ -1,6 +1,5 @@
 """Run one set of ranks from start to end, on the calling thread."""
 
-import selectors
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -8,12 +7,12 @@ from typing import Protocol
 
 from tplocal.core.errors import TplocalError
 from tplocal.core.events import Listener, LogLine, Notice, RankProgress
-from tplocal.core.launch.channel import PeerGoneError
 from tplocal.core.launch.deadlines import Watchdog
 from tplocal.core.launch.diagnosis import explain_end, explain_stall
-from tplocal.core.launch.handle import RankHandle, classify
+from tplocal.core.launch.handle import RankHandle
 from tplocal.core.launch.hosts import Hosts
 from tplocal.core.launch.process import RankProcess
+from tplocal.core.launch.reading import RankReader
 from tplocal.core.messages import Crash, Finding, Measured, Progress, Report, StepDone
 from tplocal.core.plan.plan import Plan
 
@@ -47,16 +46,14 @@ class Supervisor:
         self._emit = emit
         self._on_ready = on_ready
         self._watchdog = Watchdog(plan, stall_timeout)
-        self._selector = selectors.PollSelector()
+        self._reader = RankReader(emit, self._handle)
         self._ranks: Sequence[RankHandle] = []
 
     def run(self, hosts: Hosts, stop: threading.Event, unwanted: Callable[[], bool]) -> None:
         """Return once stopped or unwanted, or raise the first failure. Either way no rank is left."""
         with hosts.running_ranks(self._plan) as self._ranks:
             for rank in self._ranks:
-                self._selector.register(rank.output, selectors.EVENT_READ, (rank, self._read_output))
-                self._selector.register(rank.channel.connection, selectors.EVENT_READ, (rank, self._read_reports))
-                self._emit(RankProgress(rank.rank, rank.pid, "starting"))
+                self._reader.add(rank)
             try:
                 self._watch(hosts, stop, unwanted)
             except TplocalError as error:
@@ -67,7 +64,7 @@ class Supervisor:
     def _watch(self, hosts: Hosts, stop: threading.Event, unwanted: Callable[[], bool]) -> None:
         checked_at = time.monotonic()
         while not stop.is_set():
-            self._pump(_TICK_SECONDS)
+            self._reader.read(_TICK_SECONDS)
             if any(rank.ended_at for rank in self._ranks):
                 self._client.healthy = False
                 self._settle()
@@ -94,40 +91,18 @@ class Supervisor:
             hosts.check(troubled=True)
             raise explain_stall(self._plan, self._ranks, limit)
 
-    def _pump(self, timeout: float) -> None:
-        for key, _ in self._selector.select(timeout):
-            rank, read = key.data
-            read(rank)
-
     def _settle(self) -> None:
         start = time.monotonic()
         while (waited := time.monotonic() - start) < _EXIT_SECONDS:
-            self._pump(0.02)
+            self._reader.read(0.02)
             if waited >= _SETTLE_SECONDS and all(
                 rank.exit_status() is not None for rank in self._ranks if rank.ended_at
             ):
                 break
-        self._pump(0)
-
-    def _read_output(self, rank: RankHandle) -> None:
-        lines = rank.read_lines()
-        if lines is None:
-            self._selector.unregister(rank.output)
-        for line in lines or []:
-            self._emit(LogLine(rank.rank, *classify(line)))
-
-    def _read_reports(self, rank: RankHandle) -> None:
-        try:
-            reports = rank.channel.receive_ready()
-        except PeerGoneError:
-            self._selector.unregister(rank.channel.connection)
-            rank.ended_at = rank.ended_at or time.monotonic()
-            return
-        for report in reports:
-            self._watchdog.progress()
-            self._handle(rank, report)
+        self._reader.read(0)
 
     def _handle(self, rank: RankHandle, report: Report) -> None:
+        self._watchdog.progress()
         match report:
             case StepDone() | Measured():
                 self._client.deliver(rank.rank, report)
