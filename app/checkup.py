@@ -126,16 +126,27 @@ def _advice(machine: Machine, gpus: list[Gpu]) -> Iterator[Problem]:
             )
 
 
+def ranks_to_try(machine: Machine, gpus: list[Gpu], settings: Settings) -> int:
+    """One for each card that can take part. Two on the CPU, so that gloo is checked as well."""
+    return settings.tp or (max(1, sum(can_run(machine, gpu) and not gpu.mig for gpu in gpus)) if gpus else 2)
+
+
+def all_reduce_times(event: Event) -> str | None:
+    """As rank 0's preflight logs them."""
+    prefix = "All-reduce: "
+    if isinstance(event, LogLine) and event.rank == 0 and event.text.startswith(prefix):
+        return event.text.removeprefix(prefix)
+    return None
+
+
 def _try_a_launch(checkup: Checkup, machine: Machine, gpus: list[Gpu], settings: Settings) -> None:
     def listen(event: Event) -> None:
-        match event:
-            case Notice(problem):
-                checkup.problems.append(problem)
-            case LogLine(0, _, text) if text.startswith("All-reduce: "):
-                checkup.facts["All-reduce"] = text.removeprefix("All-reduce: ")
+        if isinstance(event, Notice):
+            checkup.problems.append(event.problem)
+        elif times := all_reduce_times(event):
+            checkup.facts["All-reduce"] = times
 
-    # Two ranks on the CPU, so that gloo is checked as well.
-    tp = settings.tp or (max(1, sum(can_run(machine, gpu) and not gpu.mig for gpu in gpus)) if gpus else 2)
+    tp = ranks_to_try(machine, gpus, settings)
     # What failed before is forgotten, so that a mended board gets its fast transport back.
     afresh = replace(machine, transports={})
     with shape_folder("probe") as folder:

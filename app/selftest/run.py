@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from tplocal.app.checkup import machine_facts
+from tplocal.app.checkup import all_reduce_times, machine_facts, ranks_to_try
 from tplocal.app.console import say
 from tplocal.app.wording import devices
 from tplocal.core.bench import accuracy
@@ -14,11 +14,10 @@ from tplocal.core.bench.workloads import Workload, benchmarkable, run_bench
 from tplocal.core.checkpoint.resolve import resolve
 from tplocal.core.dispatch import Dispatcher
 from tplocal.core.errors import InputError, TplocalError
-from tplocal.core.events import Event, LogLine, Notice
+from tplocal.core.events import Event, Notice
 from tplocal.core.families.foreign import ForeignModel
 from tplocal.core.hardware.discovery import discover
 from tplocal.core.hardware.picking import pick_gpus
-from tplocal.core.hardware.torch_build import can_run
 from tplocal.core.session import Session
 from tplocal.core.settings import Settings
 
@@ -72,7 +71,7 @@ def run_selftest(settings: Settings, model_name: str) -> Selftest:
         message = f"tplocal has no native code for {model.reason}, so its cards would only take turns."
         raise InputError(message, "Leave the model out, or choose one of a native family.")
     context = settings.context or min(accuracy.CONTEXT, model.max_context)
-    most = settings.tp or (max(1, sum(can_run(machine, gpu) and not gpu.mig for gpu in picked)) if picked else 2)
+    most = ranks_to_try(machine, picked, settings)
     if picked and most > len(picked) and not settings.share_gpu:
         raise InputError(f"--tp {most} needs more cards than {len(picked)}.", "Leave --tp out, or add --share-gpu.")
     result = Selftest(dict(machine_facts(machine)), model_name)
@@ -92,11 +91,10 @@ def run_selftest(settings: Settings, model_name: str) -> Selftest:
 @contextmanager
 def _launched(result: Selftest, settings: Settings, row: Row) -> Iterator[Dispatcher]:
     def listen(event: Event) -> None:
-        match event:
-            case Notice(problem) if problem.severity == "warning" and problem.code not in _OF_TEXT:
-                result.warnings = list(dict.fromkeys([*result.warnings, problem.message]))
-            case LogLine(0, _, text) if text.startswith("All-reduce: "):
-                row.all_reduce = text.removeprefix("All-reduce: ")
+        if isinstance(event, Notice) and event.problem.severity == "warning" and event.problem.code not in _OF_TEXT:
+            result.warnings = list(dict.fromkeys([*result.warnings, event.problem.message]))
+        elif times := all_reduce_times(event):
+            row.all_reduce = times
 
     with Session(settings, listen, random_weights=True, vet=lambda plan: benchmarkable(plan, _ONE_STREAM)) as session:
         session.start()
