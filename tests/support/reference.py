@@ -90,6 +90,9 @@ def assert_matches_in_16_bits(model, folder, dtype, long_prompt=600, device="cpu
         exact_pass = partial(reference_logprobs, exact, prompt, generation.tokens)
         ours.append(error_with_ties_settled(logprobs_of(generation), exact_pass, len(prompt) - 1))
         theirs.append(reference_logprobs(rounded, prompt, generation.tokens) - exact_pass())
-    our_error, their_error = (float(torch.cat(errors).square().mean().sqrt()) for errors in (ours, theirs))
-    print(f"RMS error of the log-probabilities: ours {our_error:.4f}, transformers' {their_error:.4f}")
-    assert our_error <= 1.5 * their_error
+    our_errors, their_errors = (torch.cat(errors).square().mean(1) for errors in (ours, theirs))  # [tokens]
+    # A few tokens at which transformers took another expert can swell its mean. The median ignores them.
+    for average in (torch.mean, torch.median):
+        our_error, their_error = (float(average(errors).sqrt()) for errors in (our_errors, their_errors))
+        print(f"RMS error of the {average.__name__} token: ours {our_error:.4f}, transformers' {their_error:.4f}")
+        assert our_error <= 1.5 * their_error
