@@ -17,8 +17,8 @@ from tplocal.core.errors import InputError, Problem, TplocalError
 from tplocal.core.events import Event, LogLine, Notice
 from tplocal.core.hardware.discovery import discover
 from tplocal.core.hardware.machine import Gpu, Machine
-from tplocal.core.hardware.picking import pick_gpus
-from tplocal.core.hardware.torch_build import build_choice, build_problems, can_run, installed_cuda
+from tplocal.core.hardware.picking import hardware_problems, pick_gpus
+from tplocal.core.hardware.torch_build import build_choice, can_run, installed_cuda
 from tplocal.core.session import Session
 from tplocal.core.settings import Settings
 from tplocal.core.units import GIB, counted, format_bytes
@@ -56,7 +56,7 @@ def check_up(settings: Settings) -> Checkup:
     checkup = Checkup(dict(machine_facts(machine)))
     if not any(problem.code in ("driver-broken", "gpus-hidden") for problem in machine.problems):
         checkup.facts["Torch build"] = build_choice(machine)
-    checkup.problems += [*(machine.problems if settings.gpus != "cpu" else ()), *build_problems(machine, gpus)]
+    checkup.problems += hardware_problems(machine, gpus, settings)
     if checkup.ok:
         _try_a_launch(checkup, machine, gpus, settings)
     checkup.problems = list(dict.fromkeys([*checkup.problems, *_advice(machine, gpus)]))

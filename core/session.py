@@ -174,7 +174,7 @@ class Session:
             checkpoint.require_weights()
         template = self.settings.chat_template and given_template(self.settings.chat_template)
         plan = self._plan(checkpoint)
-        if self._hosts.others or any(each.downloads for each in checkpoint.with_draft):
+        if self._hosts.others or checkpoint.needs_download:
             checkpoint = self._hosts.fetch(checkpoint, self._stop, self._report_download)
             plan = self._plan(checkpoint)  # free memory has had time to change
         while True:

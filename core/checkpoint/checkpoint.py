@@ -70,6 +70,10 @@ class Checkpoint:
     def with_draft(self) -> "list[Checkpoint]":
         return [self, self.draft] if self.draft else [self]
 
+    @property
+    def needs_download(self) -> bool:
+        return any(each.downloads for each in self.with_draft)
+
     def require_weights(self) -> None:
         for each in self.with_draft:
             if each.tensors is None:

@@ -83,9 +83,14 @@ class Machine(Struct, frozen=True, kw_only=True):
     def hosts(self) -> "tuple[Machine, ...]":
         return (self, *self.others)
 
+    @property
+    def host_names(self) -> list[str]:
+        """As `Gpu.host` has them, so this host's is empty."""
+        return ["", *(other.name for other in self.others)]
+
     def places(self, gpus: Sequence[Gpu | None]) -> list[int]:
         """For each rank, the index of its host. Ranks on the CPU are dealt out evenly."""
-        names = ["", *(other.name for other in self.others)]
+        names = self.host_names
         return [names.index(gpu.host) if gpu else rank * len(names) // len(gpus) for rank, gpu in enumerate(gpus)]
 
     def sharers(self, gpus: Sequence[Gpu | None]) -> list[int]:

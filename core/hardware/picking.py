@@ -1,9 +1,17 @@
-"""The cards that --gpus names."""
+"""The cards that --gpus names, and what stands in their way."""
 
-from tplocal.core.errors import InputError
+from collections.abc import Sequence
+
+from tplocal.core.errors import InputError, Problem
 from tplocal.core.hardware.machine import Gpu, Machine
+from tplocal.core.hardware.torch_build import build_problems
 from tplocal.core.hardware.visible import with_uuid_prefix
 from tplocal.core.settings import Settings
+
+
+def hardware_problems(machine: Machine, picked: Sequence[Gpu], settings: Settings) -> tuple[Problem, ...]:
+    """A launch on the CPU by choice is not troubled by the driver."""
+    return (*(machine.problems if settings.gpus != "cpu" else ()), *build_problems(machine, picked))
 
 
 def pick_gpus(machine: Machine, settings: Settings) -> list[Gpu]:

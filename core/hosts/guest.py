@@ -15,8 +15,7 @@ from tplocal.core.checkpoint.resolve import resolve
 from tplocal.core.errors import MachineError, StoppedError, TplocalError
 from tplocal.core.events import DownloadProgress, Event, Listener, StateChanged
 from tplocal.core.hardware.discovery import discover
-from tplocal.core.hardware.picking import pick_gpus
-from tplocal.core.hardware.torch_build import build_problems
+from tplocal.core.hardware.picking import hardware_problems, pick_gpus
 from tplocal.core.hosts import protocol
 from tplocal.core.hosts.link import Link
 from tplocal.core.hosts.network import Invitation, knock, on_network
@@ -100,7 +99,7 @@ class _Guest:
     def _offer(self) -> protocol.Offer:
         machine = on_network(discover(), self._interface)
         cards = pick_gpus(machine, self._settings)
-        problems = (*(machine.problems if self._settings.gpus != "cpu" else ()), *build_problems(machine, cards))
+        problems = hardware_problems(machine, cards, self._settings)
         return protocol.Offer(replace(machine, gpus=tuple(cards), links={}, transports={}, problems=problems))
 
     def _fetch(self, checkpoint: Checkpoint) -> Checkpoint:

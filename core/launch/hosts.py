@@ -25,7 +25,7 @@ class Hosts:
 
     def fetch(self, checkpoint: Checkpoint, stop: threading.Event, report: Callable[[int, int], None]) -> Checkpoint:
         """Complete it on every host, and read it afresh. `report` gets this host's bytes on disk and its total."""
-        if any(each.downloads for each in checkpoint.with_draft):
+        if checkpoint.needs_download:
             from tplocal.core.checkpoint.download import download_checkpoint
 
             download_checkpoint(checkpoint, stop, report)

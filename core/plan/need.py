@@ -22,5 +22,5 @@ class Need:
 
 def tightest(machine: Machine, needed: Iterable[int], had: Iterable[int]) -> Need:
     """That of the host with the least to spare. Both figures are given for each host."""
-    needs = map(Need, needed, had, ["", *(other.name for other in machine.others)])
+    needs = map(Need, needed, had, machine.host_names)
     return min(needs, key=lambda need: need.have_bytes - need.need_bytes)
