@@ -49,7 +49,14 @@ def normal(dtype, *shape):
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float16])
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs", "biased"),
-    [(1, 38, 72, True), (1, 6, 4100, False), (5, 70, 1040, True), (16, 7010 if DEVICE == "cuda" else 390, 400, True)],
+    [
+        (1, 38, 72, True),
+        (1, 6, 4100, False),
+        (1, 6, 6144, True),
+        (1, 6, 8192, False),
+        (5, 70, 1040, True),
+        (16, 7010 if DEVICE == "cuda" else 390, 400, True),
+    ],
 )
 def test_products_of_a_few_rows(dtype, rows, outputs, inputs, biased):
     x, weight, bias = normal(dtype, rows, inputs), normal(dtype, outputs, inputs) / inputs**0.5, normal(dtype, outputs)
@@ -105,12 +112,20 @@ def test_packed_products_of_every_height(dtype, packing, monkeypatch):
     outputs, inputs = (608, 4624) if DEVICE == "cuda" else (24, 528)
     matrix, weights = packed_case(code, outputs, inputs, group, DEVICE, **options)
     monkeypatch.setattr("tplocal.core.kernels.gpu.packed_long.DECODED_BLOCK_BYTES", 1)
-    for count in (1, 3, 20, 70, 260) if DEVICE == "cuda" else (1, 3, 260):
+    for count in (1, 3, 12, 20, 70, 260) if DEVICE == "cuda" else (1, 3, 260):
         bias = None if count == 20 else normal(dtype, outputs)
         x, exact_bias = normal(dtype, count, inputs), None if bias is None else bias.float()
         expected = plain.linear(x.float(), weights, exact_bias)
         assert_close(plain.packed_linear(x.float(), matrix, exact_bias), expected)
         assert_close(gpu.packed_linear(x, matrix, bias), expected)
+
+
+@pytest.mark.parametrize("packing", ["int4-symmetric", "fp8-blocks"])
+def test_16_bits_multiply_a_whole_chunk_at_once(packing):
+    """The interpreter runs the test above in float32 only, which takes one field at a time."""
+    code, group, options = PACKINGS[packing]
+    (matrix, weights), x = packed_case(code, 24, 528, group, DEVICE, **options), normal(torch.float16, 3, 528)
+    assert_close(gpu.packed_linear(x, matrix, None), plain.linear(x.float(), weights, None))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -22,6 +22,8 @@ from tplocal.core.messages import Assignment, Measure, Progress, Report, Step
 from tplocal.core.sampling import Sampling
 
 _PROGRESS_SECONDS = 0.1
+# One for each height of tile that the products have.
+_SHORT_PROMPTS = (48, 24, 12, 2, 1)
 
 
 class Engine:
@@ -90,7 +92,7 @@ class Engine:
         steps = [
             (self.runner.padding_step(capacity.chunk_tokens, capacity.max_batch), every_feature),
             (self.runner.padding_step(capacity.chunk_tokens, 1), Sampling(temperature=0)),
-            *((self.runner.padding_step(min(size, capacity.chunk_tokens), 1), Sampling()) for size in (48, 24, 2, 1)),
+            *((self.runner.padding_step(min(size, capacity.chunk_tokens), 1), Sampling()) for size in _SHORT_PROMPTS),
             (self.runner.padding_step(min(2, capacity.max_batch), min(2, capacity.max_batch)), Sampling()),
             *((self.runner.guessing_step(drafts), every_feature) for drafts in capacity.draft_lengths),
         ]

@@ -80,8 +80,11 @@ for rows in (1, 128):
     gpu.mix_experts(x.repeat(rows, 1), experts, *gpu.route(x.new_empty(rows, 8), 2, True))
 for code, options in (("int4", {"zeros": True}), ("fp4", {}), ("fp8", {"row_block": 128})):
     matrix, _ = packed_case(code, 256, 4096, 32 if code == "fp4" else 128, "cpu", **options)
-    for rows in (1, 40, 300) if code == "int4" else (40,):
+    for rows in (1, 5, 40, 300) if code == "int4" else (40,):
         gpu.packed_linear(x.repeat(rows, 1), matrix, None)
+# Groups narrower than a field have the most scales.
+for code, group in (("int4", 16), ("int8", 32)):
+    gpu.packed_linear(x.repeat(40, 1), packed_case(code, 256, 4096, group, "cpu", zeros=True)[0], None)
 matrix, _ = packed_case("int4", 256, 4096, 64, "cpu", zeros=True, scattered=True)
 gpu.packed_linear(x, replace(matrix, tables=matrix.tables[::32].contiguous()), None)
 gpu.linear(x, x.repeat(16, 1), x[0, :16])

@@ -50,6 +50,7 @@ def group_numbers(
     inside: tl.tensor,
     BITS: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
+    FOR_DOT: tl.constexpr,
 ) -> Any:
     """The scale and the zero, in float32."""
     scale = tl.load(scales + groups * (all_rows // ROW_BLOCK) + rows // ROW_BLOCK, inside, 0)
@@ -58,9 +59,15 @@ def group_numbers(
     if zeros is None:
         zero = tl.full(scale.shape, 1 << BITS - 1, tl.float32)
     elif BITS == 4:
-        zero = (tl.load(zeros + groups // 2 * all_rows + rows, inside, 0).to(tl.int32) >> groups % 2 * 4 & 15).to(
-            tl.float32
-        )
+        pairs = zeros + groups // 2 * all_rows + rows
+        if FOR_DOT:
+            # Triton decodes in the tensor cores' layout only what follows from loads alone, so masks pick the
+            # nibble. After a shift by the group, every weight would pass through shared memory.
+            nibble = tl.where(inside, groups % 2, -1)
+            low, high = tl.load(pairs, nibble == 0, 0), tl.load(pairs, nibble == 1, 0)
+            zero = (low & 15 | high >> 4).to(tl.float32)
+        else:
+            zero = (tl.load(pairs, inside, 0).to(tl.int32) >> groups % 2 * 4 & 15).to(tl.float32)
     else:
         zero = tl.load(zeros + groups * all_rows + rows, inside, 0).to(tl.float32)
     return scale.to(tl.float32), zero

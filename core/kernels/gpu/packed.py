@@ -14,9 +14,26 @@ from tplocal.core.kernels.gpu.pointwise import activate
 from tplocal.core.kernels.interface import PackedExperts, PackedMatrix
 from tplocal.core.plan.capacity import SPLIT_ROWS
 
-_SUM_BLOCK = 1024
+# The outputs and the warps of a program that adds up splits.
+_SUM_OF_FEW, _SUM_OF_MANY = (128, 1), (1024, 4)
 # By a tile's tokens: its outputs, its warps, and the programs that keep one multiprocessor busy.
-_TILES = {16: (64, 4, 4), 32: (64, 4, 4), 64: (128, 8, 2)}
+_TILES = {8: (64, 4, 8), 16: (64, 4, 4), 32: (64, 4, 4), 64: (128, 8, 2)}
+
+
+@triton.jit
+def _beside(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
+
+
+@triton.jit
+def _joined(runs: tl.tuple) -> tl.tensor:
+    if len(runs) == 4:
+        tile = _beside(_beside(runs[0], runs[1]), _beside(runs[2], runs[3]))
+    elif len(runs) == 2:
+        tile = _beside(runs[0], runs[1])
+    else:
+        tile = runs[0]
+    return tile
 
 
 @triton.jit(do_not_specialize=["count", "splits"])
@@ -47,9 +64,13 @@ def _packed_product(
     PAIRS_PER_ROW: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    JOINED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """The tile is [outputs, tokens]: only the left operand of a tensor core can come from registers."""
+    """The tile is [outputs, tokens]: only the left operand of a tensor core can come from registers.
+
+    Every product ends in a wait, so JOINED fields of a chunk go into one.
+    """
     await_inputs(EARLY)
     fields: tl.constexpr = 16 // BITS
     width: tl.constexpr = 128 // fields
@@ -64,20 +85,24 @@ def _packed_product(
         rows += expert * outputs
         last = tl.where(first < stop, last, 0)
 
-    run = tl.arange(0, width)
-    row_starts = codes + rows.to(tl.int64) * (chunks * width) + run[None, :]
-    token_starts = x + tokens // PAIRS_PER_ROW * inputs + run[:, None]
+    row_starts = codes + rows.to(tl.int64) * (chunks * width) + tl.arange(0, width)[None, :]
+    depth = tl.arange(0, JOINED * width)[:, None]
+    token_starts = x + tokens // PAIRS_PER_ROW * inputs + depth
     result = tl.zeros((OUTPUTS, TOKENS), tl.float32)
     for chunk in range(chunks * tl.program_id(2) // splits, last):
         words = tl.load(row_starts + chunk * width, inside, 0)
+        runs: tl.tuple = ()
         for field in tl.static_range(fields):
             at = chunk * 128 + field * width
             if groups is not None or field * width % GROUP == 0:
                 group = groups_at(groups, tables, rows, inside, at, inputs, width, GROUP, TABLE_ROWS)
-                scale, zero = group_numbers(scales, zeros, all_rows, rows, group, inside, BITS, ROW_BLOCK)
-            values = tl.load(token_starts + at, present & (at + run[:, None] < inputs), 0.0)
-            tile = decoded(words, scale, zero, field, CODE, BITS, x.dtype.element_ty, PAIRED)
-            result = tl.dot(tile, values, result, input_precision="ieee")
+                scale, zero = group_numbers(scales, zeros, all_rows, rows, group, inside, BITS, ROW_BLOCK, FOR_DOT=True)
+            runs += (decoded(words, scale, zero, field, CODE, BITS, x.dtype.element_ty, PAIRED),)
+            if len(runs) == JOINED:
+                start = at - (JOINED - 1) * width
+                values = tl.load(token_starts + start, present & (start + depth < inputs), 0.0)
+                result = tl.dot(_joined(runs), values, result, input_precision="ieee")
+                runs = ()
 
     if bias is not None:
         result += tl.load(bias + rows, inside, 0.0).to(tl.float32)
@@ -113,6 +138,9 @@ def _launch(
     """`grid` counts the tiles of tokens and the splits."""
     outputs, warps, _ = _TILES[tile]
     usual = dict.fromkeys(("bias", "order", "edges", "weights")) | {"EXPERTS": 1, "PAIRS_PER_ROW": 1}
+    # float32's tiles are twice the size. A scale for each input of a field would fill shared memory if it were
+    # pipelined, and Triton 3.6 fails to compile that for scattered groups.
+    light = x.element_size() == 2 and matrix.groups is None and matrix.group >= 8 * matrix.bits
     _packed_product[(grid[0], triton.cdiv(out.shape[-1], outputs), grid[1])](
         *(x, out),
         **usual | given | tile_arguments(matrix, x),
@@ -121,9 +149,9 @@ def _launch(
         outputs=out.shape[-1],
         TOKENS=tile,
         OUTPUTS=outputs,
+        JOINED=16 // matrix.bits if light else 1,
         num_warps=warps,
-        # float32's tiles are twice the size, and Triton 3.6 fails to compile a pipeline of gathered scales.
-        num_stages=3 if x.element_size() == 2 and matrix.groups is None else 1,
+        num_stages=3 if light else 1,
         **launch_options(x.device),
     )
 
@@ -134,15 +162,16 @@ def packed_linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None) -> Tenso
         return row_product(x, matrix, outputs, bias)
     if count > SPLIT_ROWS:
         return long_product(x, matrix, bias)
-    out, tile = x.new_empty(count, outputs), min(64, max(16, triton.next_power_of_2(count)))
+    out, tile = x.new_empty(count, outputs), min(64, max(8, triton.next_power_of_2(count)))
     tiles, (tile_outputs, _, programs) = triton.cdiv(count, tile), _TILES[tile]
     # A few tokens make too few tiles to fill a card, so the inputs are split as well.
     wanted = programs * multiprocessors(x.device) // (tiles * triton.cdiv(outputs, tile_outputs))
     splits = max(1, min(wanted, matrix.inputs // 256))
     parts = x.new_empty(splits, count, outputs, dtype=torch.float32)
     _launch((tiles, splits), tile, x, matrix, parts)
-    _sum_splits[(count, triton.cdiv(outputs, _SUM_BLOCK))](
-        parts, bias, out, outputs, splits, _SUM_BLOCK, **launch_options(x.device)
+    block, warps = _SUM_OF_FEW if tile <= 16 else _SUM_OF_MANY
+    _sum_splits[(count, triton.cdiv(outputs, block))](
+        parts, bias, out, outputs, splits, block, num_warps=warps, **launch_options(x.device)
     )
     return out
 

@@ -48,7 +48,7 @@ def _decode_block(
         at = chunk * 128 + field * width
         if groups is not None or field * width % GROUP == 0:
             group = groups_at(groups, tables, rows, inside, at, inputs, width, GROUP, TABLE_ROWS)
-            scale, zero = group_numbers(scales, zeros, all_rows, rows, group, inside, BITS, ROW_BLOCK)
+            scale, zero = group_numbers(scales, zeros, all_rows, rows, group, inside, BITS, ROW_BLOCK, FOR_DOT=False)
         tile = decoded(words, scale, zero, field, CODE, BITS, out.dtype.element_ty, PAIRED)
         tl.store(out + own_rows * inputs + at + run, tile, inside & (at + run < inputs))
 

@@ -80,11 +80,21 @@ def _packed_row_product(
         await_inputs(EARLY)
     for start in range(0, row_pairs // 4, LANES):
         lanes = start + first_lanes
+        if BITS == 4:  # twice the arithmetic for a byte: enough to hide a load behind
+            following = _code_words(row_starts, lanes + LANES, present, row_pairs)
         firsts = lanes // (width // 8) * 128 + lanes % (width // 8) * 8
         for run in tl.static_range(fields // together):
             first = firsts + run * together * width
             scale, zero = group_numbers(
-                scales, zeros, all_rows, rows, first // GROUP, present & (first < inputs), BITS, ROW_BLOCK
+                scales,
+                zeros,
+                all_rows,
+                rows,
+                first // GROUP,
+                present & (first < inputs),
+                BITS,
+                ROW_BLOCK,
+                FOR_DOT=False,
             )
             products, plain_sum = tl.zeros((LANES, ROWS, 4), tl.float32), tl.zeros((LANES, 1, 4), tl.float32)
             for field in tl.static_range(run * together, (run + 1) * together):
@@ -97,7 +107,7 @@ def _packed_row_product(
             if lowered == 149:  # integers
                 part -= zero * tl.sum(plain_sum, 2, keep_dims=True)
             sums += part * scale
-        words = _code_words(row_starts, lanes + LANES, present, row_pairs)
+        words = following if BITS == 4 else _code_words(row_starts, lanes + LANES, present, row_pairs)
     result = tl.sum(sums, 0, keep_dims=True)
     if bias is not None:
         result += tl.load(bias + rows, present).to(tl.float32)
