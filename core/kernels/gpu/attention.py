@@ -288,6 +288,7 @@ def attend(queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring) -> T
         )
         _merge_splits[(heads, rows)](
             *(totals, statistics, out, scoring.sinks, splits, head_dim, dim_block, _MAX_SPLITS),
+            num_warps=triton.cdiv(dim_block, 128),  # each thread sums its own columns
             **launch_options(queries.device),
         )
 

@@ -9,7 +9,14 @@ import torch
 import triton
 import triton.language as tl
 
-from tplocal.core.kernels.gpu.delta_heads import gated_norm, named_by, recur, state_start, strength_and_decay
+from tplocal.core.kernels.gpu.delta_heads import (
+    gated_norm,
+    head_warps,
+    named_by,
+    recur,
+    state_start,
+    strength_and_decay,
+)
 from tplocal.core.kernels.interface import Batch
 
 _CHANNEL_BLOCK = 512
@@ -105,4 +112,4 @@ def run_guesses(batch: Batch, arguments: dict[str, Any]) -> None:
         "CHANNEL_BLOCK": _CHANNEL_BLOCK,
     }
     _convolve_guesses[(triton.cdiv(channels, _CHANNEL_BLOCK), rows)](**named_by(_convolve_guesses, arguments))
-    _recur_guesses[(arguments["HEADS"],)](**named_by(_recur_guesses, arguments), num_warps=8)
+    _recur_guesses[(arguments["HEADS"],)](**named_by(_recur_guesses, arguments), num_warps=head_warps(arguments))

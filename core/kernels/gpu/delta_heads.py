@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from tplocal.core.kernels.interface import UNIT_EPS, Batch, DeltaWeights, RecurrentState
+from tplocal.core.units import ceil_div
 
 _UNIT_EPS = tl.constexpr(UNIT_EPS)
 
@@ -35,6 +36,11 @@ def head_arguments(batch: Batch, state: RecurrentState, weights: DeltaWeights) -
         "TAPS": taps,
         "BLOCK": max(16, triton.next_power_of_2(max(key_dim, value_dim))),
     }
+
+
+def head_warps(arguments: dict[str, Any]) -> int:
+    """A thread for each dimension. With more, Triton works the vectors out again for each row of the matrix."""
+    return ceil_div(arguments["BLOCK"], 32)
 
 
 def named_by(kernel: Any, arguments: dict[str, Any]) -> dict[str, Any]:

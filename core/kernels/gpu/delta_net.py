@@ -4,11 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tplocal.core.kernels.gpu.card import await_inputs, launch_options
 from tplocal.core.kernels.gpu.delta_chunks import run_chunks
 from tplocal.core.kernels.gpu.delta_guesses import run_guesses
 from tplocal.core.kernels.gpu.delta_heads import (
     gated_norm,
     head_arguments,
+    head_warps,
     named_by,
     recur,
     state_start,
@@ -63,7 +65,9 @@ def _delta_step(
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_inputs(EARLY)
     head, row, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     in_key, in_value = dims < KEY_DIM, dims < VALUE_DIM
     position, start = tl.load(positions + row), state_start(slots, slot_states, row, state_stride)
@@ -89,7 +93,8 @@ def delta_net(qkvz: Tensor, gates: Tensor, batch: Batch, state: RecurrentState, 
     if batch.drafts:
         run_guesses(batch, arguments)
     elif batch.single_rows:
-        _delta_step[(arguments["HEADS"], batch.single_rows)](**named_by(_delta_step, arguments), num_warps=8)
+        early, grid = launch_options(out.device), (arguments["HEADS"], batch.single_rows)
+        _delta_step[grid](**named_by(_delta_step, arguments | early) | early, num_warps=head_warps(arguments))
     if batch.longest_chunk:
         run_chunks(batch, arguments)
     return out

@@ -1,5 +1,7 @@
 """Matrix products. A few rows are bound by memory, not arithmetic, and kernels that only stream beat cuBLAS."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -113,12 +115,11 @@ def _few_rows(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activa
 def _one_row(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None) -> Tensor:
     rows, inputs = weight.shape
     out = x.new_empty(1, rows // 2 if activation else rows)
-    input_block = min(2048, triton.next_power_of_2(inputs))
-    row_block = min(16, 4096 // input_block)
+    # The more bytes a thread has in flight the better, but a wide block must not be partly padding.
+    input_block = min(max(1024, math.gcd(inputs, 4096)), triton.next_power_of_2(inputs))
+    row_block = min(16, (8192 if input_block > 1024 else 4096) // input_block)
     _row_product[(triton.cdiv(rows, row_block),)](
-        *(x, weight, bias, out, out.shape[1], inputs, activation, row_block, input_block),
-        num_warps=8 if input_block == 2048 else 4,
-        **launch_options(x.device),
+        *(x, weight, bias, out, out.shape[1], inputs, activation, row_block, input_block), **launch_options(x.device)
     )
     return out
 
