@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from tplocal.core.errors import TplocalError
 from tplocal.core.launch.channel import Channel, PeerGoneError
+from tplocal.core.launch.imports import reporting_imports
 from tplocal.core.launch.parent import end_with_parent
 from tplocal.core.messages import AnyAssignment, Assignment, Command, Crash, ForeignAssignment, Order, Progress
 
@@ -24,9 +25,12 @@ def _serve(assignment: AnyAssignment, launcher: Channel[Command]) -> NoReturn:
             os.sched_setaffinity(0, assignment.cores)
     # Importing torch takes seconds and can fail, so it waits until a failure can be reported.
     gc.disable()  # the import makes a million objects that stay, and collections would visit them again and again
-    from tplocal.core.engine.engine import Engine
-    from tplocal.core.engine.serving import Leader, follow
+    with reporting_imports(lambda modules: launcher.send(Progress("starting", modules))):
+        from tplocal.core.engine.engine import Engine
+        from tplocal.core.engine.serving import Leader, follow
 
+        if isinstance(assignment, ForeignAssignment):
+            from tplocal.core.engine.foreign import ForeignEngine
     gc.freeze()
     gc.enable()
 
@@ -36,8 +40,6 @@ def _serve(assignment: AnyAssignment, launcher: Channel[Command]) -> NoReturn:
         launcher.send(Progress("ready"))
 
     if isinstance(assignment, ForeignAssignment):
-        from tplocal.core.engine.foreign import ForeignEngine
-
         leader = Leader(ForeignEngine(assignment, launcher.send), launcher, [])
         announce_ready()
         leader.run()

@@ -18,7 +18,7 @@ from support.processes import COMMAND, Launcher, alive, eventually
 from support.shapes import SHAPES, write_checkpoint
 from support.soak import soak
 from tplocal.core.events import RankProgress
-from tplocal.core.launch import deadlines, logfile
+from tplocal.core.launch import deadlines, imports, logfile
 from tplocal.core.session import Session
 from tplocal.core.settings import Settings
 from tplocal.core.units import MIB
@@ -35,6 +35,14 @@ thread = threading.Thread(target=lambda: launched.append(tplocal.launch(sys.argv
 thread.start()
 thread.join()
 print("tokens:", len(launched[0].complete("Hello", max_tokens=5, ignore_eos=True).wait().tokens))
+"""
+SLOW_IMPORTS = """
+delays = [0.5] * 12
+def slow_disk(event, details, delays=delays):
+    if event == "import" and details[0].startswith("torch.") and delays:
+        print("slow import")
+        time.sleep(delays.pop())
+sys.addaudithook(slow_disk)
 """
 HOSTILE = {
     "RANK": "5",
@@ -178,6 +186,25 @@ def test_progress_extends_a_deadline(tiny, monkeypatch):
         assert model.complete("x", max_tokens=1).wait().tokens
 
 
+def test_a_slow_import_is_progress(tiny, monkeypatch):
+    inject(monkeypatch, phase="starting", code=SLOW_IMPORTS)
+    monkeypatch.setitem(deadlines.PHASE_SECONDS, "starting", 5)
+    with tplocal.launch(tiny(), gpus="cpu") as model:
+        assert model.complete("x", max_tokens=1).wait().tokens
+        assert model._session.log_path.read_text().count("slow import") == 12
+
+
+def test_a_retried_import_is_no_progress(monkeypatch):
+    monkeypatch.setattr(imports, "_REPORT_SECONDS", 0)
+    finders, counts = list(sys.meta_path), []
+    with imports.reporting_imports(counts.append):
+        for name in ("absent_one", "absent_one", "absent_two", "absent_one"):
+            with pytest.raises(ModuleNotFoundError):
+                __import__(name)
+    assert counts == [1, 2]
+    assert sys.meta_path == finders
+
+
 def test_stopping_works_while_ranks_ignore_sigterm(tiny, monkeypatch):
     inject(
         monkeypatch, phase="starting", code=f"import signal; signal.signal(15, signal.SIG_IGN); print('deaf')\n{HANG}"
@@ -195,9 +222,11 @@ def test_stopping_works_while_ranks_ignore_sigterm(tiny, monkeypatch):
 def test_a_segment_that_a_rank_left_in_shm_is_removed(tiny, monkeypatch):
     segment = Path(f"/dev/shm/nccl-test{os.getpid()}")
     code = f"import mmap; f = open({str(segment)!r}, 'w+b'); f.truncate(4096); m = mmap.mmap(f.fileno(), 0)\n{HANG}"
-    inject(monkeypatch, phase="starting", code=code)
-    with pytest.raises(tplocal.RankError, match="no progress for 3 s while starting"):
-        tplocal.launch(tiny(), gpus="cpu", stall_timeout=3)
+    inject(monkeypatch, phase="checking", code=code)
+    monkeypatch.setitem(deadlines.PHASE_SECONDS, "checking", 3)
+    with pytest.raises(tplocal.RankError, match="no progress for 3 s while checking") as caught:
+        tplocal.launch(tiny(), gpus="cpu")
+    assert "in wedged" in caught.value.evidence
     assert not segment.exists()
 
 

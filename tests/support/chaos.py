@@ -15,7 +15,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from support.injection import fault_environment
+from support.injection import HANG, fault_environment
 from support.processes import Launcher, alive, eventually
 
 # What the launcher prints when a rank enters the phase, and how it names the phase in an error.
@@ -54,11 +54,18 @@ def _generate(client):
             pass
 
 
+def _hold(case):
+    """The error must name the phase, so a rank stays in it however late the blow comes."""
+    if case.victim == "launcher":
+        return {"dwell": 0.25}
+    return {"rank": case.victim, "phase": case.phase, "code": HANG} if PHASES[case.phase] != "serving" else {}
+
+
 def run_case(folder, case, options=("--gpus", "cpu")):
     """The seconds until the cause was printed or, if the launcher was killed, until its ranks were gone."""
     segments = set(Path("/dev/shm").iterdir())
     with tempfile.TemporaryDirectory() as scratch:
-        environment = fault_environment(dwell=0.25) | {"TMPDIR": scratch}
+        environment = fault_environment(**_hold(case)) | {"TMPDIR": scratch}
         with Launcher(
             "serve", folder, *options, "--tp", 2, "--stall-timeout", STALL_SECONDS, env=environment
         ) as launcher:
