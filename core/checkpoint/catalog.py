@@ -19,8 +19,9 @@ from tplocal.core.paths import expanded, is_file
 
 Source = Literal["cached", "folder", "suggested", "hub", "typed"]
 
-# Ungated chat models and their shapes, the most capable first.
+# Ungated chat models and their shapes, in the order in which they are offered.
 _SUGGESTED = {
+    "Qwen/Qwen3.5-27B": "Qwen3.5-27B",
     "Qwen/Qwen2.5-72B-Instruct": "Qwen2.5-72B",
     "Qwen/Qwen2.5-72B-Instruct-AWQ": "Qwen2.5-72B",
     "Qwen/Qwen3-32B": "Qwen3-32B",
