@@ -44,7 +44,7 @@ def head_warps(arguments: dict[str, Any]) -> int:
 
 
 def named_by(kernel: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    return {name: arguments[name] for name in kernel.arg_names}
+    return {name: arguments[name] for name in kernel.arg_names if name in arguments}
 
 
 @triton.jit

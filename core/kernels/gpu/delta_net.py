@@ -93,8 +93,9 @@ def delta_net(qkvz: Tensor, gates: Tensor, batch: Batch, state: RecurrentState, 
     if batch.drafts:
         run_guesses(batch, arguments)
     elif batch.single_rows:
-        early, grid = launch_options(out.device), (arguments["HEADS"], batch.single_rows)
-        _delta_step[grid](**named_by(_delta_step, arguments | early) | early, num_warps=head_warps(arguments))
+        _delta_step[(arguments["HEADS"], batch.single_rows)](
+            **named_by(_delta_step, arguments), num_warps=head_warps(arguments), **launch_options(out.device)
+        )
     if batch.longest_chunk:
         run_chunks(batch, arguments)
     return out

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tplocal.core.families.packed_weight import CHUNK
 from tplocal.core.kernels.gpu.card import await_inputs, launch_options, multiprocessors
 from tplocal.core.kernels.gpu.decoding import decoded, group_numbers, groups_at, tile_arguments
 from tplocal.core.kernels.gpu.experts import expert_tile, group_by_expert
@@ -140,7 +141,8 @@ def _launch(
     usual = dict.fromkeys(("bias", "order", "edges", "weights")) | {"EXPERTS": 1, "PAIRS_PER_ROW": 1}
     # float32's tiles are twice the size. A scale for each input of a field would fill shared memory if it were
     # pipelined, and Triton 3.6 fails to compile that for scattered groups.
-    light = x.element_size() == 2 and matrix.groups is None and matrix.group >= 8 * matrix.bits
+    fields = 16 // matrix.bits
+    light = x.element_size() == 2 and matrix.groups is None and matrix.group >= CHUNK // fields
     _packed_product[(grid[0], triton.cdiv(out.shape[-1], outputs), grid[1])](
         *(x, out),
         **usual | given | tile_arguments(matrix, x),
@@ -149,7 +151,7 @@ def _launch(
         outputs=out.shape[-1],
         TOKENS=tile,
         OUTPUTS=outputs,
-        JOINED=16 // matrix.bits if light else 1,
+        JOINED=fields if light else 1,
         num_warps=warps,
         num_stages=3 if light else 1,
         **launch_options(x.device),
