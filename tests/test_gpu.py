@@ -56,7 +56,8 @@ def test_realistic_widths_and_a_prompt_of_several_chunks(tmp_path, tp, dtype):
         assert_matches_in_16_bits(model, tmp_path, getattr(torch, dtype), long_prompt=4500, device="cuda")
 
 
-@pytest.mark.parametrize(("family", "quantize"), [("llama", None), ("llama", "int4"), ("qwen3_5_moe", None)])
+@pytest.mark.parametrize("quantize", [None, "int4"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe"])
 def test_no_kernel_compiles_in_a_request(tiny, family, quantize, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     options = [{}, {"temperature": 0.7, "top_p": 0.9}, {"temperature": 1, "top_k": 16, "presence_penalty": 1}]

@@ -14,6 +14,7 @@ import torch
 from support.kernel_cases import PIECES, as_fp8, attention_case, delta_case, heads_of, packed_case
 from tplocal.core.families.packed_weight import WHOLE
 from tplocal.core.kernels import gpu, plain
+from tplocal.core.kernels.gpu.routing import group_by_expert
 from tplocal.core.kernels.interface import NOT_FINITE, Draw, Experts, KvCache, NormWeights, PackedExperts, Scoring
 from tplocal.core.layers.positions import alibi_slopes
 
@@ -90,7 +91,7 @@ def test_activation(dtype, activation, gated):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("rows", "renormalise"), [(1, True), (3, False), (90, True)])
+@pytest.mark.parametrize(("rows", "renormalise"), [(1, True), (3, False), (20, False), (90, True)])
 def test_mixture_reads_only_the_chosen_experts(dtype, rows, renormalise):
     x, logits = normal(dtype, rows, 72), normal(torch.float32, rows, 7)
     up, down = normal(dtype, 7, 2 * 43, 72) / 9, normal(dtype, 7, 72, 43) / 7
@@ -130,7 +131,8 @@ def test_16_bits_multiply_a_whole_chunk_at_once(packing):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("packing", "rows"), [("int4", 1), ("int4-scattered", 1), ("fp8-blocks", 50), ("mxfp4", 1), ("mxfp4", 3)]
+    ("packing", "rows"),
+    [("int4", 1), ("int4-scattered", 1), ("fp8-blocks", 50), ("mxfp4", 1), ("mxfp4", 3), ("int4", 12)],
 )
 def test_packed_experts(dtype, packing, rows):
     code, group, options = PACKINGS[packing]
@@ -156,6 +158,16 @@ def test_an_fp8_cache_gets_the_bytes_that_torch_rounds_to(dtype):
     assert all(map(torch.equal, vars(cache).values(), vars(exact_cache).values()))
     expected = plain.attend(exact.queries, batch, exact_cache, scoring)
     assert_close(gpu.attend(own.queries, batch, cache, scoring) / 16, expected / 16)
+
+
+@pytest.mark.parametrize("rows", [2, 700])
+def test_pairs_are_grouped_as_a_stable_sort_would(rows):
+    chosen, _ = plain.route(normal(torch.float32, rows, 9), 3, True)
+    order, edges, height, tiles = group_by_expert(chosen, 10)
+    counts = chosen.flatten().bincount(minlength=10)
+    assert order.tolist() == chosen.flatten().argsort(stable=True).tolist()
+    assert edges.tolist() == [0, *counts.cumsum(0).tolist()]
+    assert (counts / height).ceil().sum() <= tiles
 
 
 def test_routing_stays_in_range_when_the_logits_are_not_numbers():

@@ -76,7 +76,7 @@ for rows, outputs in ((1, 32), (5, 32), (5, 512)):
 gpu.add_norm(x, x, NormWeights(x[0], 1e-6, x[0]))
 gpu.activate(x, "silu", True)
 experts = Experts(x.new_empty(8, 256, 4096), x.new_empty(8, 4096, 128), "silu")
-for rows in (1, 128):
+for rows in (1, 12, 128):
     gpu.mix_experts(x.repeat(rows, 1), experts, *gpu.route(x.new_empty(rows, 8), 2, True))
 for code, options in (("int4", {"zeros": True}), ("fp4", {}), ("fp8", {"row_block": 128})):
     matrix, _ = packed_case(code, 256, 4096, 32 if code == "fp4" else 128, "cpu", **options)

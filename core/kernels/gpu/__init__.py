@@ -7,11 +7,12 @@ A value that changes from step to step is never a compile-time constant and is l
 from tplocal.core.kernels.gpu.attention import attend
 from tplocal.core.kernels.gpu.delta_net import delta_net
 from tplocal.core.kernels.gpu.draw import draw
-from tplocal.core.kernels.gpu.experts import mix_experts, route
+from tplocal.core.kernels.gpu.experts import mix_experts
 from tplocal.core.kernels.gpu.linear import gated_linear, linear
 from tplocal.core.kernels.gpu.packed import mix_packed_experts, packed_linear
 from tplocal.core.kernels.gpu.pointwise import activate, add_norm
 from tplocal.core.kernels.gpu.rotary import rotate_and_store
+from tplocal.core.kernels.gpu.routing import route
 
 __all__ = [
     "activate",

@@ -8,15 +8,13 @@ from torch import Tensor
 from tplocal.core.families.packed_weight import CHUNK
 from tplocal.core.kernels.gpu.card import await_inputs, launch_options, multiprocessors
 from tplocal.core.kernels.gpu.decoding import decoded, group_numbers, groups_at, tile_arguments
-from tplocal.core.kernels.gpu.experts import expert_tile, group_by_expert
 from tplocal.core.kernels.gpu.packed_long import long_product
 from tplocal.core.kernels.gpu.packed_row import row_product
-from tplocal.core.kernels.gpu.pointwise import activate
+from tplocal.core.kernels.gpu.pointwise import activate, add_up
+from tplocal.core.kernels.gpu.routing import expert_tile, group_by_expert
 from tplocal.core.kernels.interface import PackedExperts, PackedMatrix
 from tplocal.core.plan.capacity import SPLIT_ROWS
 
-# The outputs and the warps of a program that adds up splits.
-_SUM_OF_FEW, _SUM_OF_MANY = (128, 1), (1024, 4)
 # By a tile's tokens: its outputs, its warps, and the programs that keep one multiprocessor busy.
 _TILES = {8: (64, 4, 8), 16: (64, 4, 4), 32: (64, 4, 4), 64: (128, 8, 2)}
 
@@ -112,27 +110,6 @@ def _packed_product(
     tl.store(out + (tl.program_id(2) * count + tokens).to(tl.int64) * outputs + columns, result, inside & present)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _sum_splits(
-    parts: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    outputs: int,
-    splits: int,
-    BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> None:
-    await_inputs(EARLY)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    places, inside = tl.program_id(0) * outputs + columns, columns < outputs
-    total = tl.zeros((BLOCK,), tl.float32)
-    if bias is not None:
-        total += tl.load(bias + columns, inside).to(tl.float32)
-    for split in range(splits):
-        total += tl.load(parts + split * tl.num_programs(0) * outputs + places, inside)
-    tl.store(out + places, total, inside)
-
-
 def _launch(
     grid: tuple[int, int], tile: int, x: Tensor, matrix: PackedMatrix, out: Tensor, **given: Tensor | int | None
 ) -> None:
@@ -164,25 +141,21 @@ def packed_linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None) -> Tenso
         return row_product(x, matrix, outputs, bias)
     if count > SPLIT_ROWS:
         return long_product(x, matrix, bias)
-    out, tile = x.new_empty(count, outputs), min(64, max(8, triton.next_power_of_2(count)))
+    tile = min(64, max(8, triton.next_power_of_2(count)))
     tiles, (tile_outputs, _, programs) = triton.cdiv(count, tile), _TILES[tile]
     # A few tokens make too few tiles to fill a card, so the inputs are split as well.
     wanted = programs * multiprocessors(x.device) // (tiles * triton.cdiv(outputs, tile_outputs))
     splits = max(1, min(wanted, matrix.inputs // 256))
     parts = x.new_empty(splits, count, outputs, dtype=torch.float32)
     _launch((tiles, splits), tile, x, matrix, parts)
-    block, warps = _SUM_OF_FEW if tile <= 16 else _SUM_OF_MANY
-    _sum_splits[(count, triton.cdiv(outputs, block))](
-        parts, bias, out, outputs, splits, block, num_warps=warps, **launch_options(x.device)
-    )
-    return out
+    return add_up(parts.transpose(0, 1), x.dtype, bias)
 
 
 def mix_packed_experts(x: Tensor, experts: PackedExperts, chosen: Tensor, weights: Tensor) -> Tensor:
     (rows, count), ups, hidden = chosen.shape, len(experts.up.codes) // experts.count, x.shape[1]
     if rows == 1 and experts.up.groups is None and experts.down.groups is None:
         middle = activate(row_product(x, experts.up, ups, experts.up_bias, chosen), experts.activation, gated=True)
-        return row_product(middle, experts.down, hidden, experts.down_bias, chosen, weights).sum(dim=0, keepdim=True)
+        return add_up(row_product(middle, experts.down, hidden, experts.down_bias, chosen, weights)[None], x.dtype)
 
     order, edges, tile, tiles = group_by_expert(chosen, experts.count)
     routing: dict[str, Tensor | int] = {"order": order, "edges": edges, "EXPERTS": experts.count}
@@ -190,4 +163,4 @@ def mix_packed_experts(x: Tensor, experts: PackedExperts, chosen: Tensor, weight
     _launch((tiles, 1), tile, x, experts.up, middle, **routing, bias=experts.up_bias, PAIRS_PER_ROW=count)
     middle, out = activate(middle, experts.activation, gated=True), x.new_empty(rows * count, hidden)
     _launch((tiles, 1), tile, middle, experts.down, out, **routing, bias=experts.down_bias, weights=weights)
-    return out.view(rows, count, hidden).sum(dim=1)
+    return add_up(out.view(rows, count, hidden), x.dtype)

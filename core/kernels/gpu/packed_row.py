@@ -12,7 +12,7 @@ from tplocal.core.kernels.gpu.decoding import FP4_BITS, FP8_BITS, group_numbers,
 from tplocal.core.kernels.interface import PackedMatrix
 
 _INPUT_LIFT = tl.constexpr(90)  # as a power of two; it leaves room for inputs up to 2 ** 37
-_ROWS, _INPUTS_AT_ONCE = 8, 2048
+_ROWS, _INPUTS_AT_ONCE, _WARP = 8, 2048, 32
 
 
 @triton.jit
@@ -116,6 +116,15 @@ def _packed_row_product(
     tl.store(out + pair * outputs + columns, result, present)
 
 
+def _lanes(matrix: PackedMatrix) -> int:
+    """The threads along a row. Those beyond its end cost as much as the others, so at most a seventh may be."""
+    needed = matrix.codes.shape[1] // 8
+    lanes: int = min(_INPUTS_AT_ONCE * matrix.bits // 128, triton.next_power_of_2(needed))
+    while lanes > _WARP and -needed % lanes > needed // 6:
+        lanes //= 2
+    return lanes
+
+
 def row_product(
     x: Tensor,
     matrix: PackedMatrix,
@@ -127,14 +136,14 @@ def row_product(
     """With `chosen`, a row of the result for each of those experts, from its own row of `x` or from the only one."""
     pairs = 1 if chosen is None else chosen.numel()
     out = x.new_empty(pairs, outputs)
-    lanes = min(_INPUTS_AT_ONCE * matrix.bits // 128, triton.next_power_of_2(matrix.codes.shape[1] // 8))
-    rows = _ROWS * max(1, 32 // lanes)
+    lanes = _lanes(matrix)
+    rows = _ROWS * max(1, _WARP // lanes)
     _packed_row_product[(triton.cdiv(outputs, rows), pairs)](
         *(x, out, bias, chosen, weights, outputs, x.stride(0) if len(x) > 1 else 0),
         **matrix_arguments(matrix),
         ROWS=rows,
         LANES=lanes,
-        num_warps=max(1, lanes // 32),
+        num_warps=max(1, lanes // _WARP),
         **launch_options(x.device),
     )
     return out

@@ -1,5 +1,6 @@
 """The small operations between products, each fused into one launch."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,6 +10,8 @@ from tplocal.core.kernels.gpu.card import await_inputs, launch_options
 from tplocal.core.kernels.interface import NormWeights
 
 _ACTIVATION_BLOCK = 1024
+# The columns and the warps of a program that adds up parts.
+_SUM_OF_FEW, _SUM_OF_MANY = (128, 1), (1024, 4)
 _LIMIT, _SLOPE = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_SLOPE)
 
 
@@ -105,5 +108,40 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     out = x.new_empty(rows, width)
     _activate[(rows, triton.cdiv(width, _ACTIVATION_BLOCK))](
         x, out, width, activation, gated, _ACTIVATION_BLOCK, **launch_options(x.device)
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["count", "row_step", "part_step"])
+def _add_up(
+    parts: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    width: int,
+    count: int,
+    row_step: int,
+    part_step: int,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """The steps are in widths: those of the elements would hide from Triton that every row is aligned."""
+    await_inputs(EARLY)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, total = columns < width, tl.zeros((BLOCK,), tl.float32)
+    if bias is not None:
+        total += tl.load(bias + columns, inside).to(tl.float32)
+    for part in range(count):
+        total += tl.load(parts + (row * row_step + part * part_step) * width + columns, inside).to(tl.float32)
+    tl.store(out + row * width + columns, total, inside)
+
+
+def add_up(parts: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    """[rows, count, width] to [rows, width]. Either of the first two may be the outer one in memory."""
+    rows, count, width = parts.shape
+    out, (block, warps) = parts.new_empty(rows, width, dtype=dtype), _SUM_OF_FEW if rows <= 16 else _SUM_OF_MANY
+    _add_up[(rows, triton.cdiv(width, block))](
+        *(parts, bias, out, width, count, parts.stride(0) // width, parts.stride(1) // width, block),
+        num_warps=warps,
+        **launch_options(out.device),
     )
     return out
