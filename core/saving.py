@@ -7,15 +7,15 @@ from pathlib import Path
 from tplocal.core.errors import InputError
 
 
-def write_atomically(path: Path, text: str, *, private: bool = False) -> None:
+def write_atomically(path: Path, content: str | bytes, *, private: bool = False) -> None:
     """A reader sees the old file or the new one, whole. A symbolic link stays a link."""
     target = path.resolve()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".tplocal-", dir=target.parent) as scratch:
             draft = Path(scratch) / "draft"
-            with draft.open("w", encoding="utf-8", newline="") as file:
-                file.write(text)
+            with draft.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
                 file.flush()
                 os.fsync(file.fileno())
             if private or target.exists():

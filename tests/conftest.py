@@ -44,6 +44,15 @@ def private_home(tmp_path_factory):
 
 
 @pytest.fixture
+def cuda_c(monkeypatch):
+    """Without a GPU, the CUDA C kernels run in an emulator."""
+    if not HAS_GPU:
+        from support import emulated_cuda
+
+        monkeypatch.setattr("tplocal.core.kernels.cuda.launcher.load", emulated_cuda.load)
+
+
+@pytest.fixture
 def own_home(tmp_path_factory, monkeypatch):
     """For a test that counts profiles, conversations or instances."""
     home = tmp_path_factory.mktemp("own")

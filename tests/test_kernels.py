@@ -1,50 +1,31 @@
 """Triton kernels against their plain twins: on the GPU if there is one, otherwise in Triton's interpreter."""
 
-import json
-import os
-import subprocess
-import sys
 from copy import deepcopy
 from itertools import product
-from pathlib import Path
 
 import pytest
 import torch
 
-from support.kernel_cases import PIECES, as_fp8, attention_case, delta_case, heads_of, packed_case
-from tplocal.core.families.packed_weight import WHOLE
+from support.kernel_cases import (
+    DEVICE,
+    PIECES,
+    TOLERANCES,
+    as_fp8,
+    assert_close,
+    attention_case,
+    delta_case,
+    heads_of,
+    normal,
+)
 from tplocal.core.kernels import gpu, plain
 from tplocal.core.kernels.gpu.routing import group_by_expert
-from tplocal.core.kernels.interface import NOT_FINITE, Draw, Experts, KvCache, NormWeights, PackedExperts, Scoring
+from tplocal.core.kernels.interface import NOT_FINITE, Draw, Experts, KvCache, NormWeights, Scoring
 from tplocal.core.layers.positions import alibi_slopes
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter's bfloat16 is wrong.
 DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
-TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2**-6, torch.float16: 2**-9}
-PACKED_DTYPES = [*DTYPES, pytest.param(torch.float16, marks=pytest.mark.gpu)]
 # The interpreter takes a hundredth of a second for each head of each token.
 SPANS = PIECES if DEVICE == "cuda" else (*PIECES[:-1], (45, 70))
-PACKINGS = {
-    "int4": ("int4", 128, {"zeros": True}),
-    "int4-narrow": ("int4", 16, {"zeros": True}),
-    "int4-symmetric": ("int4", 64, {}),
-    "int4-scattered": ("int4", 32, {"zeros": True, "scattered": True}),
-    "int8": ("int8", 32, {"zeros": True}),
-    "int8-whole": ("int8", WHOLE, {}),
-    "mxfp4": ("fp4", 32, {}),
-    "fp8-blocks": ("fp8", 128, {"row_block": 8}),
-    "fp8-whole": ("fp8", WHOLE, {}),
-}
-
-
-def assert_close(actual, expected):
-    tolerance = TOLERANCES[actual.dtype]
-    torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance, equal_nan=False)
-
-
-def normal(dtype, *shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float16])
@@ -55,7 +36,10 @@ def normal(dtype, *shape):
         (1, 6, 4100, False),
         (1, 6, 6144, True),
         (1, 6, 8192, False),
+        (1, 530, 72, True),
         (5, 70, 1040, True),
+        (5, 530, 40, False),
+        (20, 6, 1040, False),
         (16, 7010 if DEVICE == "cuda" else 390, 400, True),
     ],
 )
@@ -106,47 +90,6 @@ def test_mixture_reads_only_the_chosen_experts(dtype, rows, renormalise):
     assert_close(mixed, plain.mix_experts(x.float(), exact, *expected))
 
 
-@pytest.mark.parametrize("dtype", PACKED_DTYPES)
-@pytest.mark.parametrize("packing", PACKINGS)
-def test_packed_products_of_every_height(dtype, packing, monkeypatch):
-    code, group, options = PACKINGS[packing]
-    outputs, inputs = (608, 4624) if DEVICE == "cuda" else (24, 528)
-    matrix, weights = packed_case(code, outputs, inputs, group, DEVICE, **options)
-    monkeypatch.setattr("tplocal.core.kernels.gpu.packed_long.DECODED_BLOCK_BYTES", 1)
-    for count in (1, 3, 12, 20, 70, 260) if DEVICE == "cuda" else (1, 3, 260):
-        bias = None if count == 20 else normal(dtype, outputs)
-        x, exact_bias = normal(dtype, count, inputs), None if bias is None else bias.float()
-        expected = plain.linear(x.float(), weights, exact_bias)
-        assert_close(plain.packed_linear(x.float(), matrix, exact_bias), expected)
-        assert_close(gpu.packed_linear(x, matrix, bias), expected)
-
-
-@pytest.mark.parametrize("packing", ["int4-symmetric", "fp8-blocks"])
-def test_16_bits_multiply_a_whole_chunk_at_once(packing):
-    """The interpreter runs the test above in float32 only, which takes one field at a time."""
-    code, group, options = PACKINGS[packing]
-    (matrix, weights), x = packed_case(code, 24, 528, group, DEVICE, **options), normal(torch.float16, 3, 528)
-    assert_close(gpu.packed_linear(x, matrix, None), plain.linear(x.float(), weights, None))
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    ("packing", "rows"),
-    [("int4", 1), ("int4-scattered", 1), ("fp8-blocks", 50), ("mxfp4", 1), ("mxfp4", 3), ("int4", 12)],
-)
-def test_packed_experts(dtype, packing, rows):
-    code, group, options = PACKINGS[packing]
-    up, down = (
-        packed_case(code, 5 * outputs, inputs, group, DEVICE, **options) for outputs, inputs in ((96, 80), (80, 48))
-    )
-    x, routing = normal(dtype, rows, 80), plain.route(normal(torch.float32, rows, 5), 3, True)
-    biases = [normal(torch.float32, 5 * size) / 2 for size in (96, 80) if code == "fp4"]
-    dense = Experts(up[1].unflatten(0, (5, -1)), down[1].unflatten(0, (5, -1)), "silu", *biases)
-    expected, experts = plain.mix_experts(x.float(), dense, *routing), PackedExperts(5, up[0], down[0], "silu", *biases)
-    assert_close(plain.mix_packed_experts(x.float(), experts, *routing), expected)
-    assert_close(gpu.mix_packed_experts(x, experts, *routing), expected)
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_an_fp8_cache_gets_the_bytes_that_torch_rounds_to(dtype):
     qkv, batch, wide, _, _ = attention_case(4, 2, 80, dtype, DEVICE, ((70, 1), (5, 20)))
@@ -168,6 +111,17 @@ def test_pairs_are_grouped_as_a_stable_sort_would(rows):
     assert order.tolist() == chosen.flatten().argsort(stable=True).tolist()
     assert edges.tolist() == [0, *counts.cumsum(0).tolist()]
     assert (counts / height).ceil().sum() <= tiles
+
+
+@pytest.mark.parametrize("renormalise", [True, False])
+def test_every_row_takes_the_shared_expert_by_its_gate(renormalise):
+    logits = normal(torch.float32, 3, 8)
+    routed = plain.route(logits[:, :-1], 2, renormalise)
+    for kernels in (gpu, plain):
+        topk_ids, topk_weights = kernels.route(logits, 2, renormalise, shared=True)
+        assert topk_ids.tolist() == [[*row, 7] for row in routed[0].tolist()]
+        assert_close(topk_weights, torch.cat((routed[1], logits[:, -1:].sigmoid()), dim=1))
+    assert torch.equal(gpu.route(logits[:, :-1], 2, renormalise)[0], routed[0])
 
 
 def test_routing_stays_in_range_when_the_logits_are_not_numbers():
@@ -203,17 +157,32 @@ def test_attention(dtype, heads, kv_heads, head_dim, window, kind, spans):
     assert_close(own.queries, exact.queries)
     assert_close(cache.keys.nan_to_num(9), exact_cache.keys.nan_to_num(9))
     assert_close(cache.values.nan_to_num(9), exact_cache.values.nan_to_num(9))
-    assert_close(
-        gpu.attend(own.queries, batch, cache, scoring), plain.attend(exact.queries, batch, exact_cache, scoring)
-    )
+    gates = qkv[:, 1:heads:2] if kind == "gated" else None
+    expected = plain.attend(exact.queries, batch, exact_cache, scoring, gates)
+    assert_close(gpu.attend(own.queries, batch, cache, scoring, gates), expected)
 
 
-@pytest.mark.parametrize("dtype", PACKED_DTYPES)
-@pytest.mark.parametrize("sizes", [(2, 4, 24, 20), pytest.param((3, 9, 128, 128), marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("history", [40, 2100 if DEVICE == "cpu" else 20_000])
+def test_one_kv_head_is_split_among_all_multiprocessors(dtype, history, monkeypatch):
+    monkeypatch.setattr(gpu.attention, "multiprocessors", lambda device: 66 if DEVICE == "cpu" else 132)
+    qkv, batch, cache, rope, _ = attention_case(2, 1, 64, dtype, DEVICE, [(history, 1)])
+    plain.rotate_and_store(heads_of(qkv, cache), batch, cache, rope, None)
+    exact_cache, scoring = KvCache(cache.keys.float(), cache.values.float()), Scoring(0.25)
+    expected = plain.attend(qkv[:, :2].float(), batch, exact_cache, scoring)
+    assert_close(gpu.attend(qkv[:, :2], batch, cache, scoring), expected)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float16])
 @pytest.mark.parametrize(
-    "spans", [((0, 1), (2, 1), (71, 1), (0, 2), (1, 2), (45, 75)), [(70, 5)]], ids=["pieces", "guesses"]
+    "sizes", [(2, 4, 24, 20), (1, 2, 20, 18), pytest.param((3, 9, 128, 128), marks=pytest.mark.gpu)]
 )
-def test_delta_net(dtype, sizes, spans):
+@pytest.mark.parametrize(
+    "spans",
+    [((0, 1), (2, 1), (71, 1), (0, 2), (1, 2), (45, 75)), [(70, 5)], [(1, 7)]],
+    ids=["pieces", "guesses", "early-guesses"],
+)
+def test_delta_net(dtype, sizes, spans, cuda_c):
     qkvz, gates, batch, state, weights = delta_case(*sizes, dtype, DEVICE, spans)
     exact_state = deepcopy(state)
     expected = plain.delta_net(qkvz.float(), gates.float(), batch, exact_state, weights)
@@ -251,22 +220,3 @@ def test_plain_attention_is_the_same_head_by_head(monkeypatch, kind):
     monkeypatch.setattr(plain.attention, "GATHERED_KEYS", 1)
     monkeypatch.setattr(plain.attention, "MASK_ROWS", 33)
     assert_close(plain.attend(queries, batch, cache, scoring), together)
-
-
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
-
-
-# Each takes most of a minute. The oldest of the tightest cards stands for the others.
-@pytest.mark.parametrize(
-    "capability", [86, *(pytest.param(each, marks=pytest.mark.thorough) for each in (80, 89, 90, 120))]
-)
-def test_kernels_compile_within_each_cards_shared_memory_and_registers(capability):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "support.compile_kernels", str(capability)]
-    result = subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    needed, spilled = json.loads(result.stdout.splitlines()[-1])
-    assert {"_attend_split", "_attend_chunk", "_scan_tiles", "_row_product", "_packed_product"} <= needed.keys()
-    assert max(needed.values()) <= SHARED_KIB[capability] * 1024, needed
-    # A thread has 1 KiB of registers. A kernel that spills more runs many times slower, in memory beyond the plan.
-    assert max(spilled.values()) <= 1024, spilled

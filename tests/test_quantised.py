@@ -102,7 +102,7 @@ def test_quantising_while_loading_stays_close_and_ignores_the_cuts(tmp_path, cod
         modules = {"qkv": [attention.q_proj, attention.k_proj, attention.v_proj], "out": [attention.o_proj]}
         for role, stacked in (modules | {"up": [mlp.gate_proj, mlp.up_proj], "down": [mlp.down_proj]}).items():
             matrix = weights.matrices[f"model.layers.{place}.{role}"]
-            decoded = decode_rows(matrix, 0, len(matrix.codes)).cpu().split([each.out_features for each in stacked])
+            decoded = decode_rows(matrix, 0, matrix.rows).cpu().split([each.out_features for each in stacked])
             for module, ours in zip(stacked, decoded, strict=True):
                 assert 0 < (ours - module.weight.data).norm() / module.weight.data.norm() < error
                 module.weight.data = ours
@@ -133,7 +133,8 @@ def test_an_old_gptq_folder_keeps_its_settings_in_a_file_of_their_own(quantised,
     edit_json(folder / "config.json", quantization_config=None)
     assert cpu_plan(folder).quantisation == "GPTQ int4"
     _, weights = loaded(cpu_plan(folder), 0)
-    assert weights.input_orders.keys() == weights.matrices.keys()  # whole matrices are sorted, and so run quickly
+    # Whole matrices are sorted, and so run quickly.
+    assert all(matrix.act_order is not None and matrix.g_idx is None for matrix in weights.matrices.values())
 
     tensors = load_file(folder / "model.safetensors")
     tensors["model.layers.0.mlp.down_proj.g_idx"][5] = 99

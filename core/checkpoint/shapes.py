@@ -15,6 +15,13 @@ _QWEN2 = {"model_type": "qwen2", "vocab_size": 152_064, "max_position_embeddings
 _QWEN3 = {"model_type": "qwen3", "vocab_size": 151_936, "max_position_embeddings": 40_960, "head_dim": 128}
 _EXPERTS = {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 _QWEN3_5 = {"model_type": "qwen3_5_text", "vocab_size": 248_320, "max_position_embeddings": 262_144, "head_dim": 256}
+_QWEN3_5_EXPERTS = {
+    "model_type": "qwen3_5_moe_text",
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 # The values of those keys, and the rest of the config.
 _SHAPES: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
     "SmolLM2-135M": ((30, 576, 1536, 9, 3), _SMOL),
@@ -29,6 +36,7 @@ _SHAPES: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
     "Qwen3-32B": ((64, 5120, 25_600, 64, 8), _QWEN3),
     "Qwen3-30B-A3B": ((48, 2048, 6144, 32, 4), _QWEN3 | _EXPERTS),
     "Qwen3.5-27B": ((64, 5120, 17_408, 24, 4), _QWEN3_5 | {"linear_num_value_heads": 48}),
+    "Qwen3.5-35B-A3B": ((40, 2048, 512, 16, 2), _QWEN3_5 | _QWEN3_5_EXPERTS),
     "Qwen2.5-72B": ((80, 8192, 29_568, 64, 8), _QWEN2),
     # Small, with a head for each of 64 ranks.
     "probe": ((2, 1024, 1024, 64, 16), _LLAMA | _TIED | {"vocab_size": 1024}),

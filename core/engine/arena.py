@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 
 import torch
@@ -27,8 +27,6 @@ class Weights:
 
     tensors: dict[str, Tensor]
     matrices: dict[str, PackedMatrix]
-    # For a matrix whose inputs were sorted by group as it was loaded: the input that each column takes.
-    input_orders: dict[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,8 @@ def allocate_weights(model: ModelDescription, shard: Shard, dtype: torch.dtype, 
 
     def matrix(role: str, weight: PackedWeight) -> PackedMatrix:
         own = {name: tensors[f"{role}.{name}"] for name in weight.tensors()}
-        return PackedMatrix(weight.packed.code, weight.shape[1], weight.group, weight.row_block, **own)
+        rows, inputs = weight.shape
+        return PackedMatrix(weight.packed.code, rows, inputs, weight.group, weight.row_block, **own)
 
     return Weights(tensors, {role: matrix(role, weight) for role, weight in packed.items()})
 

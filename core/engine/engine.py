@@ -23,7 +23,7 @@ from tplocal.core.sampling import Sampling
 
 _PROGRESS_SECONDS = 0.1
 # One for each height of tile that the products have.
-_SHORT_PROMPTS = (48, 24, 12, 2, 1)
+_SHORT_PROMPTS = (768, 192, 48, 24, 12, 2, 1)
 
 
 class Engine:

@@ -34,8 +34,8 @@ def load_weights(assignment: Assignment, weights: Weights, report: Callable[[int
     for prefix, weight in shard_weights(assignment.model, assignment.shard):
         role = prefix + weight.role
         # Each expert has an order of its own.
-        if weight.experts == 1 and role in weights.matrices and (result := sorted_by_group(weights.matrices[role])):
-            weights.matrices[role], weights.input_orders[role] = result
+        if weight.experts == 1 and role in weights.matrices:
+            weights.matrices[role] = sorted_by_group(weights.matrices[role])
 
 
 def _read(assignment: Assignment, reader: TensorReader, weights: Weights, report: Callable[[int, int], None]) -> None:
@@ -78,7 +78,7 @@ def _copies(reader: TensorReader, prefix: str, weight: DenseWeight, tensor: Tens
 
 
 def _repackings(reader: TensorReader, prefix: str, weight: PackedWeight, matrix: PackedMatrix) -> Iterator[_Job]:
-    first_row, row_bytes = 0, weight.size_bytes(0) // len(matrix.codes)
+    first_row, row_bytes = 0, weight.size_bytes(0) // matrix.rows
     for table, part in enumerate(weight.slices):
         module = PackedModule(reader, prefix, part, weight.packed, matrix.codes.device)
         rows = part.local_shape[0]
@@ -94,13 +94,13 @@ def _randomise(weights: Weights, seed: int) -> None:
         elif weight.is_floating_point():
             weight.normal_(std=0.02)
     for matrix in weights.matrices.values():
-        matrix.codes.random_(-(2**15), 2**15)
+        matrix.codes.random_(-(2**31), 2**31)
         if matrix.code == "fp8":
-            matrix.codes.bitwise_and_(~0x0101)  # no NaN
+            matrix.codes.bitwise_and_(~0x01010101)  # no NaN
         matrix.scales.fill_({"int4": 0.004, "fp4": 120}.get(matrix.code, 0.0002))
         if matrix.zeros is not None:
             matrix.zeros.fill_(0x87 if matrix.code == "int4" else 0x80)
-        if matrix.groups is not None and matrix.tables is not None:
-            places = torch.randperm(len(matrix.scales) * matrix.group)[: matrix.inputs]
-            matrix.groups.copy_(places // matrix.group)
+        if matrix.g_idx is not None and matrix.tables is not None:
+            places = torch.randperm(matrix.scales.shape[1] * matrix.group)[: matrix.inputs]
+            matrix.g_idx.copy_(places // matrix.group)
             matrix.tables.zero_()

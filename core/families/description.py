@@ -193,8 +193,7 @@ class Mixture(Struct, frozen=True, kw_only=True, tag=True):
     renormalise: bool  # the chosen experts' probabilities are scaled to sum to 1
     router: Linear
     expert: Mlp  # gated; its names are formatted with the expert's index
-    shared: Mlp | None = None
-    shared_gate: Linear | None = None  # its sigmoid scales the shared expert
+    shared: Mlp | None = None  # without `branches`, the router has one more row, whose sigmoid scales it
     branches: Branches | None = None
 
 

@@ -7,11 +7,12 @@ from tplocal.core.families.description import Packed
 from tplocal.core.families.shard import Slice, Stack
 from tplocal.core.units import ceil_div
 
-# Codes are packed in runs of this many inputs. kernels/interface.py has their order.
+# Codes are packed in tiles of this many inputs and rows. kernels/codes.py has their order.
 CHUNK = 128
+TILE_ROWS = 16
 # Stands for a group of all inputs: no layer has as many.
 WHOLE = 2**30
-ELEMENT_BYTES = {"uint8": 1, "int16": 2, "float16": 2, "bfloat16": 2, "int32": 4, "float32": 4}
+ELEMENT_BYTES = {"uint8": 1, "float16": 2, "bfloat16": 2, "int32": 4, "float32": 4}
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
@@ -37,20 +38,23 @@ class PackedWeight(Stack, frozen=True):
 
     @property
     def row_block(self) -> int:
-        return math.gcd(self.packed.row_block, *(edge for part in self.parts for edge in _edges(part)))
+        rows = math.gcd(self.packed.row_block, *(edge for part in self.parts for edge in _edges(part)))
+        return 1 if rows % TILE_ROWS else rows
 
     def tensors(self) -> dict[str, tuple[tuple[int, ...], str]]:
         """The shape and the dtype of each, by its field of `PackedMatrix`."""
         packed, (rows, inputs) = self.packed, self.shape
         groups = ceil_div(self.parts[0].shape[1] if packed.scattered else inputs, self.group)
+        tiles = ceil_div(rows, TILE_ROWS)
+        scales = (tiles, groups, TILE_ROWS) if self.row_block == 1 else (rows // self.row_block, groups, 1)
         tensors: dict[str, tuple[tuple[int, ...], str]] = {
-            "codes": ((rows, ceil_div(inputs, CHUNK) * CHUNK * packed.bits // 16), "int16"),
-            "scales": ((groups, rows // self.row_block), packed.scale_dtype),
+            "codes": ((tiles, ceil_div(inputs, CHUNK) * packed.bits // 4, 2, 8, 16), "int32"),
+            "scales": (scales, packed.scale_dtype),
         }
         if packed.zeros:
-            tensors["zeros"] = ((ceil_div(groups * packed.bits, 8), rows), "uint8")
+            tensors["zeros"] = ((tiles, ceil_div(groups * packed.bits, 8), TILE_ROWS), "uint8")
         if packed.scattered:
-            tensors["groups"] = ((self.experts * len(self.parts), inputs), "int32")
+            tensors["g_idx"] = ((self.experts * len(self.parts), inputs), "int32")
             tensors["tables"] = ((rows // math.gcd(CHUNK, *(part.local_shape[0] for part in self.parts)),), "int32")
         return tensors
 

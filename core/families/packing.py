@@ -68,11 +68,7 @@ def with_packing(model: ModelDescription, name: str, choose: Choose) -> ModelDes
         if len(expert.up.runs("")) > 1 or half_packed or any(own != first for own, first in others):
             raise unsupported_quantisation("different formats among the experts of one layer")
         return replace(
-            old,
-            router=linear(prefix, old.router),
-            expert=expert,
-            shared=old.shared and mlp(prefix, old.shared),
-            shared_gate=old.shared_gate and linear(prefix, old.shared_gate),
+            old, router=linear(prefix, old.router), expert=expert, shared=old.shared and mlp(prefix, old.shared)
         )
 
     def layer(index: int, old: Layer) -> Layer:

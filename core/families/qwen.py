@@ -72,10 +72,12 @@ def _experts(config: Config) -> Mixture:
 
 
 def experts_and_shared(config: Config) -> Mixture:
+    routed = _experts(config)
+    shared_gate = Projection("mlp.shared_expert_gate", 1, config.count("hidden_size"))
     return replace(
-        _experts(config),
+        routed,
+        router=Linear((*routed.router.projections, shared_gate)),
         shared=gated_mlp(config, "shared_expert_intermediate_size", prefix="mlp.shared_expert."),
-        shared_gate=Linear((Projection("mlp.shared_expert_gate", 1, config.count("hidden_size")),)),
     )
 
 

@@ -141,7 +141,7 @@ def _channel_weights(layer: Layer, spans: Spans) -> list[Weight]:
             for role in ("router_norm", "experts_norm", "experts_out_norm", "shared_out_norm"):
                 weights += _norm(role, getattr(branches, role))
             weights += _parameters("expert_scales", spans, branches.expert_scales)
-        weights += _linear("router", mixer.router, spans) + _linear("shared_gate", mixer.shared_gate, spans)
+        weights += _linear("router", mixer.router, spans)
         weights += _linear("experts_up", mixer.expert.up, spans, mixer.experts)
         weights += _linear("experts_down", mixer.expert.down, spans, mixer.experts)
     if mlp := mixer if isinstance(mixer, Mlp) else mixer.shared:

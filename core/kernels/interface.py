@@ -85,22 +85,21 @@ class RecurrentState:
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    """The weight at a row and an input is (code - zero) * scale.
-
-    The inputs are packed in chunks of 128. A chunk has W words, 32 for 4 bits and 64 for 8, and field f of word w,
-    counted from the lowest bits, holds input f * W + w. So one shift and one mask give a run of neighbouring inputs.
-    """
+    """The weight at a row and an input is (code - zero) * scale. codes.py has the layout of each tensor."""
 
     code: Code
+    rows: int
     inputs: int
-    group: int  # a power of two, unless `groups` is given
-    row_block: int
-    codes: Tensor  # int16 [rows, words]
-    scales: Tensor  # [groups, rows / row_block]; a uint8 stands for 2 ** (byte - 127)
-    zeros: Tensor | None = None  # uint8 [groups, rows]; for 4 bits, two groups to a byte. Otherwise mid-range
-    # For scattered groups: an input's group is groups[tables[row // table_rows], input].
-    groups: Tensor | None = None
+    group: int  # a power of two, unless `g_idx` is given
+    row_block: int  # so many rows share their scales: 1, or whole tiles
+    codes: Tensor
+    scales: Tensor  # a uint8 stands for 2 ** (byte - 127)
+    zeros: Tensor | None = None  # otherwise mid-range
+    # For scattered groups: an input's group is g_idx[tables[row // table_rows], input].
+    g_idx: Tensor | None = None
     tables: Tensor | None = None
+    # Where the columns were sorted by group as they were loaded: the input that each one takes, in int32.
+    act_order: Tensor | None = None
 
     @property
     def bits(self) -> int:
@@ -108,7 +107,7 @@ class PackedMatrix:
 
     @property
     def table_rows(self) -> int:
-        return 1 if self.tables is None else len(self.codes) // len(self.tables)
+        return 1 if self.tables is None else self.rows // len(self.tables)
 
 
 @dataclass(frozen=True)
@@ -172,6 +171,9 @@ class PackedExperts:
     activation: Activation
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+    # A shared expert in the format and the shape of the others, and without biases. Its number is `count`.
+    shared_up: PackedMatrix | None = None
+    shared_down: PackedMatrix | None = None
 
 
 class Draw(NamedTuple):
@@ -191,7 +193,10 @@ class Kernels(Protocol):
     def gated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
         """`linear`, then a gated `activate`."""
 
-    def packed_linear(self, x: Tensor, matrix: PackedMatrix, bias: Tensor | None) -> Tensor: ...
+    def packed_linear(
+        self, x: Tensor, matrix: PackedMatrix, bias: Tensor | None, activation: Activation | None = None
+    ) -> Tensor:
+        """With an activation, as `gated_linear`."""
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: NormWeights) -> Tensor:
         """Add `update` to `residual` in place, and return the sum normalised."""
@@ -207,8 +212,10 @@ class Kernels(Protocol):
         `rope` is [positions, the leading columns that turn] in float32: cosines, then sines.
         """
 
-    def attend(self, queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring) -> Tensor:
-        """Causal attention over the cache, in the shape of `queries`."""
+    def attend(
+        self, queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring, gates: Tensor | None = None
+    ) -> Tensor:
+        """Causal attention over the cache, times sigmoid(gates). These have the shape and the strides of `queries`."""
 
     def delta_net(
         self, qkvz: Tensor, gates: Tensor, batch: Batch, state: RecurrentState, weights: DeltaWeights
@@ -220,13 +227,18 @@ class Kernels(Protocol):
         outer(k, v - k S) * sigmoid(b). The result is norm(q S / sqrt(key size)) * silu(z).
         """
 
-    def route(self, logits: Tensor, count: int, renormalise: bool) -> tuple[Tensor, Tensor]:
-        """Each row's likeliest experts in int32 and their probabilities in float32, both [rows, count]."""
+    def route(self, logits: Tensor, count: int, renormalise: bool, shared: bool = False) -> tuple[Tensor, Tensor]:
+        """Each row's likeliest experts in int32 and their probabilities in float32, both [rows, count].
+
+        If `shared`, the last logit is a shared expert's gate: every row takes that expert too, by its sigmoid.
+        """
 
     def mix_experts(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
         """For each row, the weighted sum of its chosen experts."""
 
-    def mix_packed_experts(self, x: Tensor, experts: PackedExperts, chosen: Tensor, weights: Tensor) -> Tensor: ...
+    def mix_packed_experts(
+        self, x: Tensor, experts: PackedExperts, topk_ids: Tensor, topk_weights: Tensor
+    ) -> Tensor: ...
 
     def draw(self, scores: Tensor, draws: Tensor, best: Tensor) -> Tensor:
         """An int32 token for each row of `scores` and of `draws`. `best` has each row's top k scores, in order.

@@ -39,7 +39,6 @@ class AttentionMixer:
         if attention.cache_of is None:
             heads = Heads(heads.queries, qkv[:, end : end + kv_heads], qkv[:, -kv_heads:])
         self._kernels.rotate_and_store(heads, batch, self._cache, self._rope, self._norms)
-        attended = self._kernels.attend(heads.queries, batch, self._cache, self._scoring)
-        if attention.gated:
-            attended *= qkv[:, 1:end:2].sigmoid()
+        gates = qkv[:, 1:end:2] if attention.gated else None
+        attended = self._kernels.attend(heads.queries, batch, self._cache, self._scoring, gates)
         return self._out(attended.flatten(1))

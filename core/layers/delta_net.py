@@ -34,4 +34,5 @@ class DeltaNetMixer:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """This rank's partial sum."""
-        return self._out(self._kernels.delta_net(self._qkvz(x), self._gates(x), batch, self._state, self._weights))
+        gates = self._gates(x)  # first, so that it runs while the large product fetches its first weights
+        return self._out(self._kernels.delta_net(self._qkvz(x), gates, batch, self._state, self._weights))

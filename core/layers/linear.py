@@ -12,12 +12,6 @@ from tplocal.core.layers.parts import Parts
 Product = Callable[[Tensor], Tensor]
 
 
-def _packed(parts: Parts, role: str, bias: Tensor | None) -> Product:
-    product = partial(parts.kernels.packed_linear, matrix=parts.matrix(role), bias=bias)
-    order = parts.weights.input_orders.get(parts.prefix + role)
-    return product if order is None else lambda x: product(x.index_select(1, order))
-
-
 def build_linear(parts: Parts, role: str, linear: Linear) -> Product:
     """A layer cut along its inputs gives a partial sum, which the caller must all-reduce."""
     partial_sum = any(part.cut and part.cut.axis == 1 for part in linear.projections)
@@ -26,7 +20,7 @@ def build_linear(parts: Parts, role: str, linear: Linear) -> Product:
     for own_role, run in linear.runs(role).items():
         bias = parts.weight(f"{own_role}.bias") if adds_bias else None
         if run[0].packed:
-            products.append(_packed(parts, own_role, bias))
+            products.append(partial(parts.kernels.packed_linear, matrix=parts.matrix(own_role), bias=bias))
         else:
             products.append(partial(parts.kernels.linear, weight=parts.weight(f"{own_role}.weight"), bias=bias))
     return products[0] if len(products) == 1 else lambda x: torch.cat([product(x) for product in products], dim=1)
@@ -34,8 +28,11 @@ def build_linear(parts: Parts, role: str, linear: Linear) -> Product:
 
 def build_activated(parts: Parts, role: str, linear: Linear, activation: Activation, gated: bool) -> Product:
     """A layer that is cut along its outputs, and the activation after it."""
-    if gated and not any(part.packed for part in linear.projections):
-        weight, bias = parts.weight(f"{role}.weight"), parts.weight(f"{role}.bias") if linear.bias else None
+    if gated and len(linear.runs(role)) == 1:
+        bias = parts.weight(f"{role}.bias") if linear.bias else None
+        if linear.projections[0].packed:
+            return partial(parts.kernels.packed_linear, matrix=parts.matrix(role), bias=bias, activation=activation)
+        weight = parts.weight(f"{role}.weight")
         return partial(parts.kernels.gated_linear, weight=weight, bias=bias, activation=activation)
     product = build_linear(parts, role, linear)
     return lambda x: parts.kernels.activate(product(x), activation, gated)

@@ -1,12 +1,14 @@
 """The channel mixers, over this rank's channels."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from tplocal.core.families.description import Branches, ChannelMixer, Mixture, Mlp
-from tplocal.core.kernels.interface import Experts, PackedExperts
+from tplocal.core.kernels.interface import Experts, PackedExperts, PackedMatrix
 from tplocal.core.layers.linear import Product, build_activated, build_linear
 from tplocal.core.layers.parts import Parts
 
@@ -28,29 +30,61 @@ def _mlp(parts: Parts, mlp: Mlp) -> Product:
     return lambda x: down(up(x))
 
 
-def _experts(parts: Parts, count: int, expert: Mlp) -> _Mix:
+def _experts(parts: Parts, count: int, expert: Mlp, with_shared: bool = False) -> _Mix:
     up_bias = parts.weight("experts_up.bias") if expert.up.bias else None
     down_bias = parts.weight("experts_down.bias") if expert.down.bias and parts.group.rank == 0 else None
     if expert.packed:
         matrices = parts.matrix("experts_up"), parts.matrix("experts_down")
         packed = PackedExperts(count, *matrices, expert.activation, up_bias, down_bias)
+        if with_shared:
+            packed = replace(packed, shared_up=parts.matrix("up"), shared_down=parts.matrix("down"))
         return lambda x, chosen, weights: parts.kernels.mix_packed_experts(x, packed, chosen, weights)
     up, down = (parts.weight(f"experts_{name}.weight").unflatten(0, (count, -1)) for name in ("up", "down"))
     dense = Experts(up, down, expert.activation, up_bias, down_bias)
     return lambda x, chosen, weights: parts.kernels.mix_experts(x, dense, chosen, weights)
 
 
+def _stored_alike(experts: PackedMatrix, count: int, shared: PackedMatrix) -> bool:
+    def form(matrix: PackedMatrix, rows: int) -> tuple[object, ...]:
+        return (
+            rows,
+            matrix.inputs,
+            matrix.code,
+            matrix.group,
+            matrix.row_block,
+            matrix.scales.dtype,
+            matrix.zeros is None,
+        )
+
+    in_order = all(each is None for each in (experts.g_idx, shared.g_idx, shared.act_order))
+    return in_order and form(experts, experts.rows // count) == form(shared, shared.rows)
+
+
+def _runs_as_an_expert(parts: Parts, mixture: Mixture, shared: Mlp) -> bool:
+    """Whether the shared expert can go through the routed experts' launches, as one more of them."""
+    linears = (shared.up, shared.down, mixture.expert.up, mixture.expert.down)
+    if any(linear.bias or not projection.packed for linear in linears for projection in linear.projections):
+        return False
+    return shared.activation == mixture.expert.activation and all(
+        _stored_alike(parts.matrix(f"experts_{role}"), mixture.experts, parts.matrix(role)) for role in ("up", "down")
+    )
+
+
 def _mixture(parts: Parts, mixture: Mixture) -> Product:
     """Every rank computes the same routing from the same residual stream, so none has to be sent."""
-    router, mix = build_linear(parts, "router", mixture.router), _experts(parts, mixture.experts, mixture.expert)
+    router = build_linear(parts, "router", mixture.router)
+    route = partial(parts.kernels.route, count=mixture.chosen, renormalise=mixture.renormalise)
+    fused = mixture.shared is not None and _runs_as_an_expert(parts, mixture, mixture.shared)
+    mix = _experts(parts, mixture.experts, mixture.expert, with_shared=fused)
+    if fused or not mixture.shared:
+        return lambda x: mix(x, *route(router(x), shared=fused))
+    shared = _mlp(parts, mixture.shared)
 
-    def routed(x: Tensor) -> Tensor:
-        return mix(x, *parts.kernels.route(router(x), mixture.chosen, mixture.renormalise))
+    def routed_and_shared(x: Tensor) -> Tensor:
+        logits = router(x)
+        return mix(x, *route(logits[:, :-1])).addcmul_(shared(x), logits[:, -1:].sigmoid())
 
-    if not (mixture.shared and mixture.shared_gate):
-        return routed
-    shared, gate = _mlp(parts, mixture.shared), build_linear(parts, "shared_gate", mixture.shared_gate)
-    return lambda x: routed(x).addcmul_(shared(x), gate(x).sigmoid_())
+    return routed_and_shared
 
 
 def _branched(parts: Parts, mixture: Mixture, mlp: Mlp, branches: Branches) -> Mixer:

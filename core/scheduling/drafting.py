@@ -108,7 +108,11 @@ class Drafting:
         return max(gains, key=gains.__getitem__)
 
     def guesses(self, tokens: list[int], length: int) -> list[int]:
-        return self.source.guesses(tokens, length) if self._request.fixed_drafts is None else [0] * length
+        if self._request.fixed_drafts is None:
+            return self.source.guesses(tokens, length)
+        # A benchmark's blind drafts. They differ, as a drafter's do: equal tokens would choose the same experts.
+        prompt = self._request.prompt
+        return [prompt[(len(tokens) * length + place) % len(prompt)] for place in range(length)]
 
 
 def _character(token: int) -> str:

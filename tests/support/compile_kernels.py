@@ -1,7 +1,7 @@
-"""Compile every Triton kernel for a card that is not here: `python compile_kernels.py CAPABILITY`.
+"""Compile every kernel that a launch can use, for a card that is not here: `python -m support.compile_kernels 86`.
 
-Prints as JSON the bytes of shared memory that each kernel needs, and of registers that a thread spills. It is a
-script because Triton chooses between compiling and interpreting when it is imported.
+Prints as JSON what each kernel takes in each case. It is a script because Triton chooses between compiling and
+interpreting when it is imported.
 """
 
 import json
@@ -17,14 +17,113 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from support.kernel_cases import PIECES, as_fp8, attention_case, delta_case, heads_of, packed_case
+from tplocal.core.families.packed_weight import WHOLE
 from tplocal.core.kernels import gpu
+from tplocal.core.kernels.cuda import compiler, launcher
 from tplocal.core.kernels.gpu import card
-from tplocal.core.kernels.interface import Draw, Experts, NormWeights, Scoring
+from tplocal.core.kernels.interface import Draw, Experts, NormWeights, PackedExperts, Scoring
 
-shared_bytes, spilled_bytes = {}, {}
+# Of the largest GeForce card of each generation, or else of the A100 and the H100.
+MULTIPROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132, 120: 170}
+FORMATS = {
+    "int4": ("int4", 128, {"zeros": True}),
+    "int4 g32": ("int4", 32, {"zeros": True}),
+    "int4 g16": ("int4", 16, {"zeros": True}),
+    "int4 g_idx": ("int4", 64, {"zeros": True, "scattered": True}),
+    "int8": ("int8", 128, {"zeros": True}),
+    "mxfp4": ("fp4", 32, {}),
+    "fp8": ("fp8", WHOLE, {}),
+    "fp8 blocks": ("fp8", 128, {"row_block": 128}),
+}
+
+
+def rows_of(count, width, dtype=torch.bfloat16):
+    return torch.empty(count, width, dtype=dtype)
+
+
+def matrix_of(name, rows, inputs):
+    """Nothing runs, so only its description has to be of full size."""
+    code, group, options = FORMATS[name]
+    return replace(packed_case(code, 128, 256, group, "cpu", **options)[0], rows=rows, inputs=inputs)
+
+
+def attention_cases():
+    for dtype, head_dim in ((torch.bfloat16, 128), (torch.float16, 256), (torch.bfloat16, 512)):
+        yield f"heads of {head_dim}"
+        qkv, batch, cache, rope, norms = attention_case(8, 2, head_dim, dtype, "cpu")
+        cache = as_fp8(cache) if head_dim == 128 else cache
+        scoring = Scoring(1.0, **{"slopes" if head_dim == 256 else "sinks": torch.ones(8)})
+        gpu.rotate_and_store(heads_of(qkv, cache), batch, cache, rope, norms)
+        gpu.attend(qkv[:, :8], batch, cache, scoring, qkv[:, :8] if head_dim == 256 else None)
+    yield "drafts"
+    qkv, batch, cache, _, _ = attention_case(8, 1, 128, torch.bfloat16, "cpu", [(70, 8)])
+    gpu.attend(qkv[:, :8], batch, cache, Scoring(1.0))
+    yield "float32"  # It has no tensor cores to hold its tiles, and so is the first to spill.
+    qkv, batch, cache, _, _ = attention_case(8, 1, 64, torch.float32, "cpu")
+    gpu.attend(qkv[:, :8], batch, cache, Scoring(1.0))
+
+
+def delta_net_cases():
+    for label, spans in (("bfloat16", PIECES), ("4 drafts", [(70, 5)]), ("7 drafts", [(70, 8)])):
+        yield label
+        gpu.delta_net(*delta_case(2, 6, 128, 128, torch.bfloat16, "cpu", spans))
+    yield "float32"
+    gpu.delta_net(*delta_case(2, 6, 128, 128, torch.float32, "cpu", [(45, 140), (0, 2)]))
+
+
+def unquantised_cases():
+    yield "bfloat16"
+    x = rows_of(1, 4096)
+    gpu.draw(rows_of(1, 16_384), torch.zeros(1, len(Draw._fields)), x)
+    gpu.add_norm(x, x, NormWeights(x[0], 1e-6, x[0]))
+    gpu.activate(x, "silu", True)
+    gpu.pointwise.gather_columns(x, x[0].int())
+    gpu.linear(x, rows_of(16, 4096), x[0, :16])
+    for tokens, outputs in ((1, 32), (5, 32), (5, 16_384)):
+        gpu.gated_linear(rows_of(tokens, 4096), rows_of(outputs, 4096), None, "silu")
+    experts = Experts(x.new_empty(8, 256, 4096), x.new_empty(8, 4096, 128), "silu")
+    for tokens in (1, 12, 128):
+        gpu.mix_experts(rows_of(tokens, 4096), experts, *gpu.route(rows_of(tokens, 8), 2, True))
+    yield "shared expert"
+    gpu.route(rows_of(1, 257), 8, True, shared=True)
+
+
+def packed_cases():
+    for name in FORMATS:
+        for tokens in (1, 16, 32, 64, 300) if name in ("int4", "fp8") else (1, 32, 64):
+            yield f"{name}, {tokens} tokens"
+            gpu.packed_linear(rows_of(tokens, 5120), matrix_of(name, 5120, 5120), None)
+            gpu.packed_linear(rows_of(tokens, 5120), matrix_of(name, 34_816, 5120), None, "silu")
+    for dtype in (torch.float16, torch.float32):
+        yield f"int4, {launcher.type_name(dtype)}"
+        gpu.packed_linear(rows_of(1, 5120, dtype), matrix_of("int4", 34_816, 5120), None, "silu")
+    # The shapes of Qwen3.5-35B-A3B and of gpt-oss-20b.
+    for name, count, top_k, hidden, channels in (("int4", 256, 9, 2048, 512), ("mxfp4", 32, 4, 2880, 2880)):
+        up, down = matrix_of(name, count * 2 * channels, hidden), matrix_of(name, count * hidden, channels)
+        for tokens in (1, 32, 2 * count, 2048):
+            yield f"{name} experts, {tokens} tokens"
+            routing = rows_of(tokens, top_k, torch.int32), rows_of(tokens, top_k, torch.float32)
+            gpu.mix_packed_experts(rows_of(tokens, hidden), PackedExperts(count, up, down, "silu"), *routing)
+
+
+def resources(cubin, dynamic_shared=0):
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(cubin)
+        listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+    registers, spilled, shared = map(int, re.search(r"REG:(\d+) STACK:(\d+) SHARED:(\d+)", listing).groups())
+    return [registers, spilled, shared + dynamic_shared, len(re.findall(r"\bBAR\.", code))]
 
 
 class AbsentCard:
+    """Stands in for Triton's driver and for both launchers. A case keeps the most that any of its launches takes."""
+
+    def __init__(self, capability, with_cuda_c):
+        self.capability = capability
+        self.with_cuda_c = with_cuda_c
+        self.case = ""
+        self.usage = {}
+
     def get_current_device(self):
         return 0
 
@@ -32,60 +131,35 @@ class AbsentCard:
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", int(sys.argv[1]), 32)
+        return GPUTarget("cuda", self.capability, 32)
 
+    def note(self, kernel, taken):
+        key = f"{kernel}: {self.case}"
+        self.usage[key] = list(map(max, taken, self.usage.get(key, taken)))
 
-def spilled(compiled):
-    with tempfile.NamedTemporaryFile(buffering=0) as file:
-        file.write(compiled.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
-
-
-def compile_only(kernel, grid):
-    def launch(*arguments, **options):
+    def launch_triton(self, kernel, grid, *arguments, **options):
         compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
-        for most, size in ((shared_bytes, compiled.metadata.shared), (spilled_bytes, spilled(compiled))):
-            most[kernel.__name__] = max(size, most.get(kernel.__name__, 0))
+        self.note(kernel.__name__, resources(compiled.asm["cubin"], compiled.metadata.shared))
 
-    return launch
+    def load(self, name, constants, device):
+        if not self.with_cuda_c:
+            return lambda grid, values: None
+        taken = resources(compiler.compile_cubin(name, constants, self.capability))
+        return lambda grid, values: self.note(name, taken)
 
 
-triton.runtime.driver.set_active(AbsentCard())
-JITFunction.__getitem__ = compile_only
-card.starts_early = lambda device: int(sys.argv[1]) >= 90
+def main():
+    absent = AbsentCard(int(sys.argv[1]), with_cuda_c="--triton-only" not in sys.argv)
+    triton.runtime.driver.set_active(absent)
+    JITFunction.__getitem__ = lambda kernel, grid: lambda *args, **more: absent.launch_triton(kernel, grid, *args, **more)
+    launcher.load = absent.load
+    card.has_pdl = lambda device: absent.capability >= 90
+    card.INTERPRETER_MULTIPROCESSORS = MULTIPROCESSORS[absent.capability]
+    for cases in (attention_cases, delta_net_cases, unquantised_cases, packed_cases):
+        for label in cases():
+            absent.case = label
+    print(json.dumps({"triton": triton.__version__, "usage": absent.usage}))
 
-for dtype, head_dim in ((torch.bfloat16, 128), (torch.float16, 256), (torch.bfloat16, 512)):
-    qkv, batch, cache, rope, norms = attention_case(8, 2, head_dim, dtype, "cpu")
-    cache = as_fp8(cache) if head_dim == 128 else cache
-    gpu.rotate_and_store(heads_of(qkv, cache), batch, cache, rope, norms)
-    gpu.attend(qkv[:, :8], batch, cache, Scoring(1.0, **{"slopes" if head_dim == 256 else "sinks": torch.ones(8)}))
-gpu.delta_net(*delta_case(2, 6, 128, 128, torch.bfloat16, "cpu", PIECES))
-gpu.delta_net(*delta_case(2, 6, 128, 128, torch.bfloat16, "cpu", [(70, 3)]))
-qkv, batch, cache, _, _ = attention_case(8, 1, 128, torch.bfloat16, "cpu", [(70, 8)])
-gpu.attend(qkv[:, :8], batch, cache, Scoring(1.0))
-# float32 has no tensor cores to hold its tiles, and so is the first to spill.
-for head_dim, spans in ((64, PIECES), (128, [(70, 8)])):
-    qkv, batch, cache, _, _ = attention_case(8, 1, head_dim, torch.float32, "cpu", spans)
-    gpu.attend(qkv[:, :8], batch, cache, Scoring(1.0))
-gpu.delta_net(*delta_case(2, 6, 128, 128, torch.float32, "cpu", [(45, 140), (0, 2)]))
-x = torch.zeros(1, 4096, dtype=torch.bfloat16)
-gpu.draw(x.repeat(1, 4), torch.zeros(1, len(Draw._fields)), x)
-for rows, outputs in ((1, 32), (5, 32), (5, 512)):
-    gpu.gated_linear(x.repeat(rows, 1), x.repeat(outputs, 1), None, "silu")
-gpu.add_norm(x, x, NormWeights(x[0], 1e-6, x[0]))
-gpu.activate(x, "silu", True)
-experts = Experts(x.new_empty(8, 256, 4096), x.new_empty(8, 4096, 128), "silu")
-for rows in (1, 12, 128):
-    gpu.mix_experts(x.repeat(rows, 1), experts, *gpu.route(x.new_empty(rows, 8), 2, True))
-for code, options in (("int4", {"zeros": True}), ("fp4", {}), ("fp8", {"row_block": 128})):
-    matrix, _ = packed_case(code, 256, 4096, 32 if code == "fp4" else 128, "cpu", **options)
-    for rows in (1, 5, 40, 300) if code == "int4" else (40,):
-        gpu.packed_linear(x.repeat(rows, 1), matrix, None)
-# Groups narrower than a field have the most scales.
-for code, group in (("int4", 16), ("int8", 32)):
-    gpu.packed_linear(x.repeat(40, 1), packed_case(code, 256, 4096, group, "cpu", zeros=True)[0], None)
-matrix, _ = packed_case("int4", 256, 4096, 64, "cpu", zeros=True, scattered=True)
-gpu.packed_linear(x, replace(matrix, tables=matrix.tables[::32].contiguous()), None)
-gpu.linear(x, x.repeat(16, 1), x[0, :16])
-print(json.dumps([shared_bytes, spilled_bytes]))
+
+if __name__ == "__main__":
+    main()

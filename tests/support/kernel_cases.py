@@ -5,6 +5,7 @@ import random
 import torch
 
 from tplocal.core.engine.batching import BatchBuilder, Uploader
+from tplocal.core.families.packed_weight import TILE_ROWS
 from tplocal.core.families.rope import Rope
 from tplocal.core.kernels.codes import encode_heads, pack_codes, pack_zeros
 from tplocal.core.kernels.interface import (
@@ -23,6 +24,17 @@ from tplocal.core.scheduling.pages import PAGE_TOKENS
 
 # The start and the length of each piece.
 PIECES = ((0, 1), (15, 1), (16, 1), (300, 1), (0, 2), (45, 140))
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2**-6, torch.float16: 2**-9}
+
+
+def assert_close(actual, expected):
+    tolerance = TOLERANCES[actual.dtype]
+    torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance, equal_nan=False)
+
+
+def normal(dtype, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
 
 
 def packed_case(code, rows, inputs, group, device, *, row_block=1, zeros=False, scattered=False):
@@ -32,7 +44,7 @@ def packed_case(code, rows, inputs, group, device, *, row_block=1, zeros=False, 
     codes = torch.randint(1 << bits, (rows, inputs), dtype=torch.uint8)
     codes[(codes & 127) == 127] = 0  # NaN in FP8
     spread = {"int4": 6, "int8": 100, "fp4": 3, "fp8": 100}[code] * inputs**0.5
-    scales = ((torch.rand(groups, rows // row_block) + 0.5) / spread).bfloat16().float()
+    scales = ((torch.rand(groups, rows // row_block) + 0.5) / spread).bfloat16().half().float()
     offsets = torch.randint(1 << bits, (groups, rows), dtype=torch.uint8)
     tables, members = torch.arange(rows, dtype=torch.int32) * 2 // rows, (torch.arange(inputs) // group).repeat(2, 1)
     if scattered:
@@ -41,15 +53,27 @@ def packed_case(code, rows, inputs, group, device, *, row_block=1, zeros=False, 
     numbers = codes.view(torch.float8_e4m3fn).float() if code == "fp8" else codes.float() - 2 ** (bits - 1)
     if zeros:
         numbers = codes.float() - offsets.T.gather(1, own)
-    tensors = {"codes": pack_codes(codes, bits), "scales": scales if code == "fp8" else scales.bfloat16()}
+    stored_scales = scales if code == "fp8" else scales.half() if code == "int8" else scales.bfloat16()
     if code == "fp4":
         exponents, mantissas = codes >> 1 & 3, (codes & 1) / 2
         numbers = torch.where(exponents > 0, (1 + mantissas) * 2.0**exponents / 2, mantissas) * (1 - 2.0 * (codes >> 3))
-        scales, tensors["scales"] = scales.log2().round().exp2(), (scales.log2().round() + 127).byte()
-    tensors |= {"zeros": pack_zeros(offsets, bits)} if zeros else {}
-    tensors |= {"groups": members.int(), "tables": tables[::4].contiguous()} if scattered else {}
-    matrix = PackedMatrix(code, inputs, group, row_block, **{name: each.to(device) for name, each in tensors.items()})
-    return matrix, (numbers * scales.repeat_interleave(row_block, 1).T.gather(1, own)).to(device)
+        scales, stored_scales = scales.log2().round().exp2(), (scales.log2().round() + 127).byte()
+
+    def in_tiles(table):
+        """[rows, ...] to [tiles, 16, ...]. The rows of the padding hold all ones, which is NaN in a scale."""
+        padding = table.new_empty(-rows % TILE_ROWS, *table.shape[1:])
+        padding.view(torch.uint8).fill_(255)
+        return torch.cat((table, padding)).unflatten(0, (-1, TILE_ROWS))
+
+    tensors = {
+        "codes": in_tiles(pack_codes(codes, bits)).unflatten(1, (8, 2)).permute(0, 3, 2, 1, 4),
+        "scales": in_tiles(stored_scales.T).mT if row_block == 1 else stored_scales.T[..., None],
+    }
+    tensors |= {"zeros": in_tiles(pack_zeros(offsets.T, bits)).mT} if zeros else {}
+    tensors |= {"g_idx": members.int(), "tables": tables[::4]} if scattered else {}
+    tensors = {name: each.contiguous().to(device) for name, each in tensors.items()}
+    weights = numbers * scales.repeat_interleave(row_block, 1).T.gather(1, own)
+    return PackedMatrix(code, rows, inputs, group, row_block, **tensors), weights.to(device)
 
 
 def as_fp8(cache):

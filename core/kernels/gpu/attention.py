@@ -12,12 +12,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tplocal.core.kernels.gpu.card import await_inputs, launch_options, multiprocessors
-from tplocal.core.kernels.gpu.decoding import FP8_LIFT, fp8_unlifted
+from tplocal.core.kernels.gpu.card import launch_options, multiprocessors, pdl_relay
+from tplocal.core.kernels.gpu.fp8 import FP8_LIFT, fp8_unlifted
 from tplocal.core.kernels.interface import Batch, KvCache, Scoring
 from tplocal.core.scheduling.pages import PAGE_TOKENS
 
-_MAX_SPLITS = 32
+# The splits and the columns that a program merges at a time, where a head has few splits and where it has many.
+_FEW_SPLITS = 32
+_MANY_SPLITS = 128
+_MANY_SPLITS_COLUMNS = 32
 # The most numbers in a tile of decoding queries, which registers and shared memory must hold.
 _QUERY_TILE = 8192
 _NO_WINDOW = 2**30
@@ -90,6 +93,13 @@ def _attend_range(
     return total, peak, mass
 
 
+@triton.jit
+def _split_history(position: tl.tensor, together: int, window: int, splits: int, KEY_BLOCK: tl.constexpr) -> Any:
+    """The oldest position that is seen, and the length of a split. A short history leaves the last splits empty."""
+    oldest = tl.maximum(position + 1 - window, 0)
+    return oldest, tl.cdiv(tl.cdiv(position + together - oldest, splits), KEY_BLOCK) * KEY_BLOCK
+
+
 @triton.jit(do_not_specialize=["window", "splits", "together"])
 def _attend_split(
     queries: tl.tensor,
@@ -117,21 +127,23 @@ def _attend_split(
     GROUP_BLOCK: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """A tile has the query heads that share a KV head, for `together` rows of a sequence, so the cache is read once."""
-    await_inputs(EARLY)
     row, kv_head, split = tl.program_id(0) * together, tl.program_id(1), tl.program_id(2)
+    position = tl.load(positions + row)
+    pages = page_table + tl.load(slots + row) * table_width
+    oldest, length = _split_history(position, together, window, splits, KEY_BLOCK)
+    start = oldest + split * length
+    if start >= position + together:
+        return
+    pdl_relay(USE_PDL)
     members, dims = tl.arange(0, GROUP_BLOCK), tl.arange(0, DIM_BLOCK)[None, :]
     used = members < group * together
     later, heads = tl.minimum(members // group, together - 1), kv_head * group + members % group
     inside = used[:, None] & (dims < HEAD_DIM)
     tile = tl.load(queries + ((row + later) * query_stride + heads * head_stride)[:, None] + dims, inside, 0.0)
 
-    position = tl.load(positions + row)
-    oldest = tl.maximum(position + 1 - window, 0)
-    length = tl.cdiv(tl.cdiv(position + together - oldest, splits), KEY_BLOCK) * KEY_BLOCK
-    start = oldest + split * length
     total, peak, mass = _attend_range(
         tile,
         position + later,
@@ -143,7 +155,7 @@ def _attend_split(
         values,
         key_exponents,
         value_exponents,
-        page_table + tl.load(slots + row) * table_width,
+        pages,
         kv_head,
         kv_heads,
         window,
@@ -158,31 +170,59 @@ def _attend_split(
     tl.store(statistics + partials * 2 + 1, mass, used)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["window", "splits", "together"])
 def _merge_splits(
     totals: tl.tensor,
     statistics: tl.tensor,
     out: tl.tensor,
     sinks: tl.tensor,
+    gates: tl.tensor,
+    positions: tl.tensor,
+    query_stride: int,
+    head_stride: int,
+    window: int,
     splits: int,
+    together: int,
     HEAD_DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     SPLIT_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
-    head = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)  # counted across rows
-    used, dims = tl.arange(0, SPLIT_BLOCK) < splits, tl.arange(0, DIM_BLOCK)
-    partials = head * splits + tl.arange(0, SPLIT_BLOCK)
-    peaks = tl.load(statistics + partials * 2, used, -float("inf"))
-    masses = tl.load(statistics + partials * 2 + 1, used, 0.0)
-    parts = tl.load(totals + partials[:, None] * HEAD_DIM + dims, used[:, None] & (dims < HEAD_DIM), 0.0)
-    weights = tl.exp2(peaks - tl.max(peaks))
-    mass = tl.sum(masses * weights)
+    """Some columns of one head of one row, by an online softmax over the splits that are not empty."""
+    head = tl.program_id(0)
+    row = tl.program_id(1)
+    dims = tl.program_id(2) * DIM_BLOCK + tl.arange(0, DIM_BLOCK)
+    row_head = row * tl.num_programs(0) + head
+    position = tl.load(positions + row // together * together)
+    oldest, length = _split_history(position, together, window, splits, KEY_BLOCK)
+    filled = tl.cdiv(position + together - oldest, length)
+    row_max = tl.full((), -1e30, tl.float32)
+    row_sum = tl.zeros((), tl.float32)
     if sinks is not None:
-        mass += tl.exp2(tl.load(sinks + tl.program_id(0)) * _LOG2_E - tl.max(peaks))
-    merged = tl.sum(parts * weights[:, None], 0) / mass
-    tl.store(out + head * HEAD_DIM + dims, merged, dims < HEAD_DIM)
+        row_max = tl.load(sinks + head) * _LOG2_E
+        row_sum += 1.0
+    pdl_relay(USE_PDL)
+    if gates is not None:
+        gate = tl.load(gates + row * query_stride + head * head_stride + dims, dims < HEAD_DIM, 0.0)
+
+    merged = tl.zeros((DIM_BLOCK,), tl.float32)
+    for first in range(0, filled, SPLIT_BLOCK):
+        used = first + tl.arange(0, SPLIT_BLOCK)[:, None] < filled
+        partials = row_head * splits + first + tl.arange(0, SPLIT_BLOCK)[:, None]
+        maxima = tl.load(statistics + partials * 2, used, -float("inf"))
+        sums = tl.load(statistics + partials * 2 + 1, used, 0.0)
+        parts = tl.load(totals + partials * HEAD_DIM + dims[None, :], used & (dims < HEAD_DIM)[None, :], 0.0)
+        new_max = tl.maximum(row_max, tl.max(maxima))
+        weights = tl.exp2(maxima - new_max)
+        rescale = tl.exp2(row_max - new_max)
+        merged = merged * rescale + tl.sum(parts * weights, 0)
+        row_sum = row_sum * rescale + tl.sum(sums * weights)
+        row_max = new_max
+    merged /= row_sum
+    if gates is not None:
+        merged *= tl.sigmoid(gate.to(tl.float32))
+    tl.store(out + row_head * HEAD_DIM + dims, merged, dims < HEAD_DIM)
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -192,6 +232,7 @@ def _attend_chunk(
     values: tl.tensor,
     out: tl.tensor,
     sinks: tl.tensor,
+    gates: tl.tensor,
     chunk_edges: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
@@ -243,10 +284,15 @@ def _attend_chunk(
         )
         if sinks is not None:
             mass += tl.exp2(tl.load(sinks + head) * _LOG2_E - peak)
-        tl.store(out + (rows * tl.num_programs(0) + head) * HEAD_DIM + dims, total / mass[:, None], inside)
+        result = total / mass[:, None]
+        if gates is not None:
+            result *= tl.sigmoid(
+                tl.load(gates + rows * query_stride + head * head_stride + dims, inside).to(tl.float32)
+            )
+        tl.store(out + (rows * tl.num_programs(0) + head) * HEAD_DIM + dims, result, inside)
 
 
-def attend(queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring) -> Tensor:
+def attend(queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring, gates: Tensor | None = None) -> Tensor:
     _, heads, head_dim = queries.shape
     kv_heads = cache.keys.shape[1]
     group = heads // kv_heads
@@ -276,7 +322,7 @@ def attend(queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring) -> T
     if rows := batch.single_rows:
         one_tile = not wide and triton.next_power_of_2(rows * group) * dim_block <= _QUERY_TILE
         together = rows if batch.drafts and one_tile else 1
-        splits = min(_MAX_SPLITS, triton.cdiv(2 * multiprocessors(queries.device), rows // together * kv_heads))
+        splits = triton.cdiv(2 * multiprocessors(queries.device), rows // together * kv_heads)
         totals = queries.new_empty((rows, heads, splits, head_dim), dtype=torch.float32)
         statistics = queries.new_empty((rows, heads, splits, 2), dtype=torch.float32)
         group_block = max(16, triton.next_power_of_2(together * group))
@@ -286,9 +332,25 @@ def attend(queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring) -> T
             num_stages=max(1, 3 - fewer_stages),
             **launch_options(queries.device),
         )
-        _merge_splits[(heads, rows)](
-            *(totals, statistics, out, scoring.sinks, splits, head_dim, dim_block, _MAX_SPLITS),
-            num_warps=triton.cdiv(dim_block, 128),  # each thread sums its own columns
+        many = splits > 2 * _FEW_SPLITS
+        columns = min(dim_block, _MANY_SPLITS_COLUMNS if many else 128)
+        _merge_splits[(heads, rows, dim_block // columns)](
+            totals=totals,
+            statistics=statistics,
+            out=out,
+            sinks=scoring.sinks,
+            gates=gates,
+            positions=batch.positions,
+            query_stride=queries.stride(0),
+            head_stride=queries.stride(1),
+            window=scoring.window or _NO_WINDOW,
+            splits=splits,
+            together=together,
+            HEAD_DIM=head_dim,
+            DIM_BLOCK=columns,
+            SPLIT_BLOCK=_MANY_SPLITS if many else _FEW_SPLITS,
+            KEY_BLOCK=key_block,
+            num_warps=1,
             **launch_options(queries.device),
         )
 
@@ -298,7 +360,7 @@ def attend(queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring) -> T
         if cache.key_exponents is not None:  # FP8 keys are decoded in registers, where 64 of them would spill
             key_block = min(key_block, 32)
         _attend_chunk[(heads, tiles, len(batch.chunk_edges) - 1)](
-            *(queries, cache.keys, cache.values, out, scoring.sinks, batch.chunk_edges, *shared),
+            *(queries, cache.keys, cache.values, out, scoring.sinks, gates, batch.chunk_edges, *shared),
             *(head_dim, dim_block, query_block, key_block, PAGE_TOKENS),
             num_warps=8 if dim_block >= 128 else 4,
             num_stages=1 if fewer_stages else 2,

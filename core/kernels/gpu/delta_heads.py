@@ -1,4 +1,4 @@
-"""What DeltaNet's kernels for single tokens, guesses and chunks have in common."""
+"""What DeltaNet's kernels for chunks have in common."""
 
 from typing import Any
 
@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 
 from tplocal.core.kernels.interface import UNIT_EPS, Batch, DeltaWeights, RecurrentState
-from tplocal.core.units import ceil_div
 
 _UNIT_EPS = tl.constexpr(UNIT_EPS)
 
@@ -36,11 +35,6 @@ def head_arguments(batch: Batch, state: RecurrentState, weights: DeltaWeights) -
         "TAPS": taps,
         "BLOCK": max(16, triton.next_power_of_2(max(key_dim, value_dim))),
     }
-
-
-def head_warps(arguments: dict[str, Any]) -> int:
-    """A thread for each dimension. With more, Triton works the vectors out again for each row of the matrix."""
-    return ceil_div(arguments["BLOCK"], 32)
 
 
 def named_by(kernel: Any, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -75,26 +69,6 @@ def strength_and_decay(
         small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small)
     )
     return tl.sigmoid(tl.load(own).to(tl.float32)), -tl.exp(tl.load(log_rates + head)) * softplus
-
-
-@triton.jit
-def recur(
-    matrix: tl.tensor,
-    cells: tl.tensor,
-    inside: tl.tensor,
-    query: tl.tensor,
-    key: tl.tensor,
-    value: tl.tensor,
-    strength: tl.tensor,
-    decay: tl.tensor,
-    KEY_DIM: tl.constexpr,
-) -> Any:
-    """A head's matrix after one token, which is also stored in `cells`, and what the query reads from it."""
-    key = unit_length(key)[:, None]
-    matrix *= tl.exp(decay)
-    matrix += key * (strength * (value - tl.sum(key * matrix, 0)))[None, :]
-    tl.store(cells, matrix, inside)
-    return matrix, tl.sum(unit_length(query)[:, None] * matrix, 0) * KEY_DIM**-0.5
 
 
 @triton.jit

@@ -1,101 +1,64 @@
-"""Gated DeltaNet. A decoding token takes one launch, which reads and writes each head's matrix once."""
+"""Gated DeltaNet: delta_decode.cu takes single tokens and drafts, and delta_chunks.py takes prompts."""
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from tplocal.core.kernels.gpu.card import await_inputs, launch_options
+from tplocal.core.kernels.cuda.launcher import kernel, type_name
+from tplocal.core.kernels.gpu.card import launch_options
 from tplocal.core.kernels.gpu.delta_chunks import run_chunks
-from tplocal.core.kernels.gpu.delta_guesses import run_guesses
-from tplocal.core.kernels.gpu.delta_heads import (
-    gated_norm,
-    head_arguments,
-    head_warps,
-    named_by,
-    recur,
-    state_start,
-    strength_and_decay,
-)
-from tplocal.core.kernels.interface import Batch, DeltaWeights, RecurrentState
+from tplocal.core.kernels.gpu.delta_heads import head_arguments
+from tplocal.core.kernels.interface import UNIT_EPS, Batch, DeltaWeights, RecurrentState
+from tplocal.core.units import ceil_div, round_up
 
 
-@triton.jit
-def _convolved(
-    inputs: tl.tensor,
-    recent: tl.tensor,
-    filters: tl.tensor,
-    channels: tl.tensor,
-    inside: tl.tensor,
-    position: tl.tensor,
-    CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr,
-) -> tl.tensor:
-    """The row of `recent` that this writes is the one that nobody reads, so heads may share their channels."""
-    x = tl.load(inputs + channels, inside, 0.0).to(tl.float32)
-    mixed = x * tl.load(filters + channels * TAPS + TAPS - 1, inside, 0.0)
-    for age in tl.static_range(1, TAPS):
-        earlier = tl.load(recent + (position + TAPS - age) % TAPS * CHANNELS + channels, inside, 0.0)
-        mixed += tl.where(position >= age, earlier, 0.0) * tl.load(
-            filters + channels * TAPS + TAPS - 1 - age, inside, 0.0
-        )
-    tl.store(recent + position % TAPS * CHANNELS + channels, x, inside)
-    return mixed * tl.sigmoid(mixed)
-
-
-@triton.jit
-def _delta_step(
-    qkvz: tl.tensor,
-    gates: tl.tensor,
-    out: tl.tensor,
-    positions: tl.tensor,
-    slots: tl.tensor,
-    slot_states: tl.tensor,
-    matrices: tl.tensor,
-    recent: tl.tensor,
-    state_stride: int,
-    filters: tl.tensor,
-    log_rates: tl.tensor,
-    step_biases: tl.tensor,
-    norm_scale: tl.tensor,
-    eps: float,
-    HEADS: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+def _decode(
+    qkvz: Tensor, gates: Tensor, out: Tensor, batch: Batch, state: RecurrentState, weights: DeltaWeights
 ) -> None:
-    await_inputs(EARLY)
-    head, row, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
-    in_key, in_value = dims < KEY_DIM, dims < VALUE_DIM
-    position, start = tl.load(positions + row), state_start(slots, slot_states, row, state_stride)
-    cells = matrices + start + (head * KEY_DIM + dims[:, None]) * VALUE_DIM + dims[None, :]
-    inside = in_key[:, None] & in_value[None, :]
-    matrix = tl.where(position > 0, tl.load(cells, inside, 0.0), 0.0)
-
-    inputs, ring = qkvz + row * (CHANNELS + HEADS * VALUE_DIM), recent + start
-    queries, values = head // (HEADS // KEY_HEADS) * KEY_DIM + dims, head * VALUE_DIM + dims
-    z, scales = tl.load(inputs + CHANNELS + values, in_value, 0.0), tl.load(norm_scale + dims, in_value, 0.0)
-    strength, decay = strength_and_decay(gates, log_rates, step_biases, row, head, HEADS)
-    query = _convolved(inputs, ring, filters, queries, in_key, position, CHANNELS, TAPS)
-    key = _convolved(inputs, ring, filters, KEY_HEADS * KEY_DIM + queries, in_key, position, CHANNELS, TAPS)
-    value = _convolved(inputs, ring, filters, 2 * KEY_HEADS * KEY_DIM + values, in_value, position, CHANNELS, TAPS)
-
-    _, read = recur(matrix, cells, inside, query, key, value, strength, decay, KEY_DIM)
-    tl.store(out + row * HEADS * VALUE_DIM + values, gated_norm(read, z, scales, eps, VALUE_DIM), in_value)
+    _, heads, key_dim, value_dim = state.matrices.shape
+    channels, taps = weights.convolution.shape
+    tokens = 1 + batch.drafts
+    state_stride = state.matrices.stride(0)
+    # A lane holds this many neighbouring columns of the state, which it loads as one.
+    width = 1 if value_dim % 4 or state_stride % 4 or state.matrices.storage_offset() % 4 else 4
+    kernel(
+        "delta_decode",
+        qkvz.device,
+        T=type_name(qkvz.dtype),
+        CONV_T=type_name(weights.convolution.dtype),
+        HEADS=heads,
+        KEY_HEADS=(channels - heads * value_dim) // (2 * key_dim),
+        KEY_DIM=key_dim,
+        VALUE_DIM=value_dim,
+        TAPS=taps,
+        UNIT_EPS=UNIT_EPS,
+        MAX_TOKENS=1 + round_up(batch.drafts, 4),
+        WIDTH=width,
+        THREADS=32 * ceil_div(value_dim, 4 * width),
+        USE_PDL=launch_options(qkvz.device)["USE_PDL"],
+    )(
+        (heads, batch.single_rows // tokens, 1),
+        qkvz=qkvz,
+        gates=gates,
+        out=out,
+        positions=batch.positions,
+        slots=batch.slots,
+        slot_states=batch.slot_states,
+        ssm_state=state.matrices,
+        conv_state=state.recent,
+        state_stride=state_stride,
+        first_draft_state=batch.first_guessed_state,
+        tokens=tokens,
+        conv_weight=weights.convolution,
+        A_log=weights.log_rates,
+        dt_bias=weights.step_biases,
+        norm_weight=weights.norm.scale,
+        eps=weights.norm.eps,
+    )
 
 
 def delta_net(qkvz: Tensor, gates: Tensor, batch: Batch, state: RecurrentState, weights: DeltaWeights) -> Tensor:
     out = qkvz.new_empty(len(qkvz), qkvz.shape[1] - len(weights.convolution))
-    arguments = head_arguments(batch, state, weights) | {"qkvz": qkvz, "gates": gates, "out": out}
-    if batch.drafts:
-        run_guesses(batch, arguments)
-    elif batch.single_rows:
-        _delta_step[(arguments["HEADS"], batch.single_rows)](
-            **named_by(_delta_step, arguments), num_warps=head_warps(arguments), **launch_options(out.device)
-        )
+    if batch.single_rows:
+        _decode(qkvz, gates, out, batch, state, weights)
     if batch.longest_chunk:
-        run_chunks(batch, arguments)
+        run_chunks(batch, head_arguments(batch, state, weights) | {"qkvz": qkvz, "gates": gates, "out": out})
     return out

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tplocal.core.kernels.gpu.card import await_inputs, launch_options
+from tplocal.core.kernels.gpu.card import launch_options, pdl_wait
 from tplocal.core.kernels.gpu.pointwise import add_up, gated_by
 from tplocal.core.kernels.gpu.routing import expert_tile, group_by_expert
 from tplocal.core.kernels.interface import Experts
@@ -25,9 +25,9 @@ def _stream_up(
     hidden: int,
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    pdl_wait(USE_PDL)
     channel, pair = tl.program_id(0), tl.program_id(1)
     row = tl.load(chosen + pair).to(tl.int64) * 2 * channels + channel
     gate_row = up + row * hidden
@@ -59,10 +59,10 @@ def _stream_down(
     COUNT: tl.constexpr,
     PAIR_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """One output, summed over all of the token's experts."""
-    await_inputs(EARLY)
+    pdl_wait(USE_PDL)
     pairs = tl.arange(0, PAIR_BLOCK)[:, None]
     rows = tl.load(chosen + pairs, pairs < COUNT, 0).to(tl.int64) * hidden + tl.program_id(0)
     sums = tl.zeros((PAIR_BLOCK, BLOCK), tl.float32)
@@ -93,10 +93,10 @@ def _grouped_product(
     PAIR_BLOCK: tl.constexpr,
     OUTPUT_BLOCK: tl.constexpr,
     INPUT_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Expert e has the pairs order[edges[e]:edges[e + 1]]. Without `weights`, this is the gated product."""
-    await_inputs(EARLY)
+    pdl_wait(USE_PDL)
     expert, first, stop = expert_tile(edges, tl.program_id(1), EXPERTS, PAIR_BLOCK)
     if first < stop:
         places = first + tl.arange(0, PAIR_BLOCK)[:, None]

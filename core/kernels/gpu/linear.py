@@ -8,10 +8,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from tplocal.core.families.description import Activation
-from tplocal.core.kernels.gpu.card import await_inputs, launch_options, multiprocessors
+from tplocal.core.kernels.gpu.card import launch_options, multiprocessors, pdl_relay, pdl_wait
 from tplocal.core.kernels.gpu.pointwise import activate, gated_by
 
 _TILE_TOKENS = 16
+# Routers and DeltaNet's gates are this small. Their time is all latency, so a program loads its rows whole.
+_SMALL_ROWS = 520
+_SMALL_TOKENS = 32
+_SMALL_PROGRAM_WEIGHTS = 8192
 # Rows, inputs, warps and stages. A matrix gets the tall tile if that gives most multiprocessors a program.
 _TALL_TILE, _FLAT_TILE = (64, 128, 4, 5), (16, 512, 2, 3)
 
@@ -37,14 +41,14 @@ def _row_product(
     ACTIVATION: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     INPUT_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     places = tl.program_id(0) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)
     rows = _weight_rows(places, outputs, ACTIVATION)
     row_starts, columns = weight + rows.to(tl.int64)[:, None] * inputs, tl.arange(0, INPUT_BLOCK)[None, :]
     # Each weight is read once a step, so it should not push activations out of the L2 cache.
     tile = tl.load(row_starts + columns, columns < inputs, 0.0, eviction_policy="evict_first")
-    await_inputs(EARLY)
+    pdl_wait(USE_PDL)
     sums = tile.to(tl.float32) * tl.load(x + columns, columns < inputs, 0.0).to(tl.float32)
     for start in range(INPUT_BLOCK, inputs, INPUT_BLOCK):
         inside = start + columns < inputs
@@ -74,7 +78,7 @@ def _tile_product(
     ROW_BLOCK: tl.constexpr,
     INPUT_BLOCK: tl.constexpr,
     TOKENS: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """`_row_product` for one tensor-core tile of tokens."""
     places, tokens = tl.program_id(0) * ROW_BLOCK + tl.arange(0, ROW_BLOCK), tl.arange(0, TOKENS)[None, :]
@@ -82,7 +86,7 @@ def _tile_product(
     row_starts = weight + rows.to(tl.int64) * inputs + columns[None, :]
     token_starts = x + tokens * inputs + columns[:, None]
     result = tl.zeros((ROW_BLOCK, TOKENS), tl.float32)
-    await_inputs(EARLY)
+    pdl_wait(USE_PDL)
     for start in range(0, inputs, INPUT_BLOCK):
         inside = start + columns < inputs
         tile = tl.load(row_starts + start, inside[None, :], 0.0, eviction_policy="evict_first")
@@ -96,6 +100,50 @@ def _tile_product(
         pairs = tl.program_id(0) * (ROW_BLOCK // 2) + tl.arange(0, ROW_BLOCK // 2)[:, None]
         gated = gated_by(gates, values, ACTIVATION)
         tl.store(out + tokens * outputs + pairs, gated, (pairs < outputs) & (tokens < count))
+
+
+@triton.jit
+def _small_product(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    outputs: int,
+    inputs: int,
+    ROW_BLOCK: tl.constexpr,
+    INPUT_BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """A GEMV for each token, with all weights in registers before the wait."""
+    token = tl.program_id(1)
+    rows = tl.minimum(tl.program_id(0) * ROW_BLOCK + tl.arange(0, ROW_BLOCK), outputs - 1)
+    columns = tl.arange(0, INPUT_BLOCK)[None, :]
+    tile = tl.load(weight + rows[:, None] * inputs + columns, columns < inputs, 0.0)
+    pdl_relay(USE_PDL)
+    values = tl.load(x + token * inputs + columns, columns < inputs, 0.0)
+    result = tl.sum(tile.to(tl.float32) * values.to(tl.float32), 1)
+    if bias is not None:
+        result += tl.load(bias + rows).to(tl.float32)
+    tl.store(out + token * outputs + rows, result)
+
+
+def _small_matrix(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    outputs, inputs = weight.shape
+    out = x.new_empty(len(x), outputs)
+    input_block = triton.next_power_of_2(inputs)
+    row_block = min(16, _SMALL_PROGRAM_WEIGHTS // input_block)
+    _small_product[(triton.cdiv(outputs, row_block), len(x))](
+        x=x.contiguous(),
+        weight=weight,
+        bias=bias,
+        out=out,
+        outputs=outputs,
+        inputs=inputs,
+        ROW_BLOCK=row_block,
+        INPUT_BLOCK=input_block,
+        **launch_options(x.device),
+    )
+    return out
 
 
 def _few_rows(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None) -> Tensor:
@@ -125,6 +173,9 @@ def _one_row(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activat
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None) -> Tensor:
+    small = len(weight) <= _SMALL_ROWS and weight.shape[1] <= _SMALL_PROGRAM_WEIGHTS
+    if small and len(x) <= _SMALL_TOKENS and not activation:
+        return _small_matrix(x, weight, bias)
     if len(x) == 1:
         return _one_row(x, weight, bias, activation)
     if len(x) <= _TILE_TOKENS and x.element_size() == 2 and x.is_contiguous():

@@ -6,12 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from tplocal.core.families.description import SWIGLU_LIMIT, SWIGLU_SLOPE, Activation
-from tplocal.core.kernels.gpu.card import await_inputs, launch_options
+from tplocal.core.kernels.gpu.card import launch_options, pdl_relay
 from tplocal.core.kernels.interface import NormWeights
 
 _ACTIVATION_BLOCK = 1024
-# The columns and the warps of a program that adds up parts.
-_SUM_OF_FEW, _SUM_OF_MANY = (128, 1), (1024, 4)
+_SUM_BLOCK = 1024
+_PARTS_AT_ONCE = 10
+_GATHER_BLOCK = 512
 _LIMIT, _SLOPE = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_SLOPE)
 
 
@@ -26,13 +27,13 @@ def _add_norm(
     eps: float,
     offset: float,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < width
     offsets = tl.program_id(0) * width + columns
     scales = tl.load(scale + columns, inside, 0.0).to(tl.float32) + offset
-    await_inputs(EARLY)
+    pdl_relay(USE_PDL)
     stored = tl.load(residual + offsets, inside, 0.0)
     if update is not None:
         stored = (stored.to(tl.float32) + tl.load(update + offsets, inside, 0.0).to(tl.float32)).to(stored.dtype)
@@ -88,9 +89,9 @@ def _activate(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    pdl_relay(USE_PDL)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
@@ -115,33 +116,63 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 @triton.jit(do_not_specialize=["count", "row_step", "part_step"])
 def _add_up(
     parts: tl.tensor,
-    bias: tl.tensor,
     out: tl.tensor,
     width: int,
     count: int,
     row_step: int,
     part_step: int,
+    PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """The steps are in widths: those of the elements would hide from Triton that every row is aligned."""
-    await_inputs(EARLY)
+    pdl_relay(USE_PDL)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, total = columns < width, tl.zeros((BLOCK,), tl.float32)
-    if bias is not None:
-        total += tl.load(bias + columns, inside).to(tl.float32)
-    for part in range(count):
-        total += tl.load(parts + (row * row_step + part * part_step) * width + columns, inside).to(tl.float32)
+    for first in range(0, count, PARTS):
+        # Unrolled, so that the loads are in flight together.
+        for offset in tl.static_range(PARTS):
+            part = first + offset
+            own = parts + (row * row_step + part * part_step) * width + columns
+            total += tl.load(own, columns < tl.where(part < count, width, 0), 0.0).to(tl.float32)
     tl.store(out + row * width + columns, total, inside)
 
 
-def add_up(parts: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+def add_up(parts: Tensor, dtype: torch.dtype) -> Tensor:
     """[rows, count, width] to [rows, width]. Either of the first two may be the outer one in memory."""
     rows, count, width = parts.shape
-    out, (block, warps) = parts.new_empty(rows, width, dtype=dtype), _SUM_OF_FEW if rows <= 16 else _SUM_OF_MANY
-    _add_up[(rows, triton.cdiv(width, block))](
-        *(parts, bias, out, width, count, parts.stride(0) // width, parts.stride(1) // width, block),
-        num_warps=warps,
+    out = parts.new_empty(rows, width, dtype=dtype)
+    _add_up[(rows, triton.cdiv(width, _SUM_BLOCK))](
+        parts=parts,
+        out=out,
+        width=width,
+        count=count,
+        row_step=parts.stride(0) // width,
+        part_step=parts.stride(1) // width,
+        PARTS=_PARTS_AT_ONCE,
+        BLOCK=_SUM_BLOCK,
+        num_warps=8,
         **launch_options(out.device),
+    )
+    return out
+
+
+@triton.jit
+def _gather_columns(
+    x: tl.tensor, order: tl.tensor, out: tl.tensor, width: int, BLOCK: tl.constexpr, USE_PDL: tl.constexpr
+) -> None:
+    row_start = tl.program_id(0).to(tl.int64) * width
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    sources = tl.load(order + columns, columns < width, 0)
+    pdl_relay(USE_PDL)
+    tl.store(out + row_start + columns, tl.load(x + row_start + sources), columns < width)
+
+
+def gather_columns(x: Tensor, order: Tensor) -> Tensor:
+    """As `x.index_select(1, order)` for a permutation, but with PDL, so that the product after it starts early."""
+    rows, width = x.shape
+    out = x.new_empty(rows, width)
+    _gather_columns[(rows, triton.cdiv(width, _GATHER_BLOCK))](
+        x=x.contiguous(), order=order, out=out, width=width, BLOCK=_GATHER_BLOCK, **launch_options(x.device)
     )
     return out

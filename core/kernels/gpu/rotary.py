@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tplocal.core.kernels.gpu.card import await_inputs, launch_options
-from tplocal.core.kernels.gpu.decoding import FP8_LIFT
+from tplocal.core.kernels.gpu.card import launch_options, pdl_relay
+from tplocal.core.kernels.gpu.fp8 import FP8_LIFT
 from tplocal.core.kernels.interface import Batch, HeadNorms, Heads, KvCache
 from tplocal.core.scheduling.pages import PAGE_TOKENS
 
@@ -49,13 +49,12 @@ def _rotate_and_store(
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """One program takes one head of one token: a query head, a key head or a value head.
 
     Column i below HALF turns together with column i + HALF. Columns from 2 * HALF on do not turn.
     """
-    await_inputs(EARLY)
     row, head = tl.program_id(0), tl.program_id(1)
     columns = tl.arange(0, BLOCK)
     inside, turns, low = columns < HEAD_DIM, columns < 2 * HALF, columns < HALF
@@ -64,18 +63,27 @@ def _rotate_and_store(
     kv_head = (head - heads + kv_heads) % kv_heads
     kv_at = tl.where(head < heads + kv_heads, keys_at, values_at) + kv_head * HEAD_DIM
     source = queries + row * row_stride + tl.where(head < heads, head * query_stride, kv_at)
+    # The tables are read before the wait: each is a miss in L2, and they depend on each other.
+    page = tl.load(page_table + tl.load(slots + row) * table_width + position // PAGE)
+    if query_scale is not None:
+        scale = query_scale if head < heads else key_scale
+        own_scale = tl.load(scale + columns, inside, 0.0).to(tl.float32) + offset
+        partner_scale = tl.load(scale + partners, turns, 0.0).to(tl.float32) + offset
+    if rope is not None:
+        angles = rope + position * 2 * HALF + tl.where(low, columns, partners)
+        cos = tl.load(angles, turns, 1.0)
+        sin = tl.load(angles + HALF, turns, 0.0)
+    pdl_relay(USE_PDL)
+    partner = tl.load(source + partners, turns, 0.0).to(tl.float32)
     x = tl.load(source + columns, inside, 0.0).to(tl.float32)
 
     if head < heads + kv_heads:
-        partner = tl.load(source + partners, turns, 0.0).to(tl.float32)
         if query_scale is not None:
-            scale = query_scale if head < heads else key_scale
             inverse_rms = tl.rsqrt(tl.sum(x * x) / HEAD_DIM + eps)
-            x *= inverse_rms * (tl.load(scale + columns, inside, 0.0).to(tl.float32) + offset)
-            partner *= inverse_rms * (tl.load(scale + partners, turns, 0.0).to(tl.float32) + offset)
+            x *= inverse_rms * own_scale
+            partner *= inverse_rms * partner_scale
         if rope is not None:
-            angles = rope + position * 2 * HALF + tl.where(low, columns, partners)
-            x = x * tl.load(angles, turns, 1.0) + tl.where(low, -partner, partner) * tl.load(angles + HALF, turns, 0.0)
+            x = x * cos + tl.where(low, -partner, partner) * sin
     elif NORMALISES_VALUES:
         x *= tl.rsqrt(tl.sum(x * x) / HEAD_DIM + eps)
 
@@ -84,7 +92,6 @@ def _rotate_and_store(
     if head < heads:
         tl.store(source + columns, x, inside)
     else:
-        page = tl.load(page_table + tl.load(slots + row) * table_width + position // PAGE)
         place = (page.to(tl.int64) * PAGE + position % PAGE) * kv_heads + kv_head
         cache = keys if head < heads + kv_heads else values
         if key_exponents is None:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tplocal.core.kernels.gpu.card import await_inputs, launch_options
+from tplocal.core.kernels.gpu.card import launch_options, pdl_relay
 
 _PAIRS_AT_ONCE = 1024
 
@@ -15,49 +15,67 @@ _PAIRS_AT_ONCE = 1024
 @triton.jit
 def _route(
     logits: tl.tensor,
-    chosen: tl.tensor,
-    weights: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
+    row_stride: int,
     EXPERTS: tl.constexpr,
     COUNT: tl.constexpr,
     RENORMALISE: tl.constexpr,
+    SHARED: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
-    row, experts = tl.program_id(0), tl.arange(0, BLOCK)
-    scores = tl.load(logits + row * EXPERTS + experts, experts < EXPERTS, -float("inf")).to(tl.float32)
+    """Top-k by repeated maxima, in one warp. On int32 each reduction is a single redux instruction."""
+    pdl_relay(USE_PDL)
+    row = tl.program_id(0)
+    experts = tl.arange(0, BLOCK)
+    first_pair = row * (COUNT + SHARED)
+    scores = tl.load(logits + row * row_stride + experts, experts < EXPERTS, -float("inf")).to(tl.float32)
+    if SHARED:
+        gate = tl.load(logits + row * row_stride + EXPERTS).to(tl.float32)
+        tl.store(topk_ids + first_pair + COUNT, EXPERTS)
+        tl.store(topk_weights + first_pair + COUNT, tl.sigmoid(gate))
     odds = tl.exp(scores - tl.max(scores))
     # By their bits, which have an order even for NaN: the choice must stay a valid index. The weights carry NaN on.
     remaining = tl.where(experts < EXPERTS, odds.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
     places = tl.full((BLOCK,), COUNT, tl.int32)
     for place in tl.static_range(COUNT):
-        best = experts == tl.argmax(remaining, 0)
+        best = experts == tl.min(tl.where(remaining == tl.max(remaining), experts, BLOCK))
         places = tl.where(best, place, places)
         remaining = tl.where(best, -1, remaining)
     taken = places < COUNT
     total = tl.sum(tl.where(taken, odds, 0.0) if RENORMALISE else odds)
-    tl.store(chosen + row * COUNT + places, experts, taken)
-    tl.store(weights + row * COUNT + places, odds / total, taken)
+    tl.store(topk_ids + first_pair + places, experts, taken)
+    tl.store(topk_weights + first_pair + places, odds / total, taken)
 
 
-def route(logits: Tensor, count: int, renormalise: bool) -> tuple[Tensor, Tensor]:
-    rows, experts = logits.shape
-    chosen = logits.new_empty((rows, count), dtype=torch.int32)
-    weights = logits.new_empty((rows, count), dtype=torch.float32)
+def route(logits: Tensor, count: int, renormalise: bool, shared: bool = False) -> tuple[Tensor, Tensor]:
+    rows = len(logits)
+    experts = logits.shape[1] - shared
+    topk_ids = logits.new_empty((rows, count + shared), dtype=torch.int32)
+    topk_weights = logits.new_empty((rows, count + shared), dtype=torch.float32)
     _route[(rows,)](
-        *(logits, chosen, weights, experts, count, renormalise, triton.next_power_of_2(experts)),
+        logits=logits,
+        topk_ids=topk_ids,
+        topk_weights=topk_weights,
+        row_stride=logits.stride(0),
+        EXPERTS=experts,
+        COUNT=count,
+        RENORMALISE=renormalise,
+        SHARED=int(shared),
+        BLOCK=triton.next_power_of_2(experts),
         num_warps=1,
         **launch_options(logits.device),
     )
-    return chosen, weights
+    return topk_ids, topk_weights
 
 
 @triton.jit(do_not_specialize=["pairs"])
 def _group_pairs(
-    chosen: tl.tensor, order: tl.tensor, edges: tl.tensor, pairs: int, BLOCK: tl.constexpr, EARLY: tl.constexpr
+    chosen: tl.tensor, order: tl.tensor, edges: tl.tensor, pairs: int, BLOCK: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
     """A counting sort, with a program for each edge. The last one's expert does not exist, and so has no pairs."""
-    await_inputs(EARLY)
+    pdl_relay(USE_PDL)
     expert, lanes, place = tl.program_id(0), tl.arange(0, BLOCK), 0
     for start in range(0, pairs, BLOCK):
         place += tl.sum((tl.load(chosen + start + lanes, start + lanes < pairs, expert) < expert).to(tl.int32))

@@ -53,7 +53,7 @@ def _recalled(stored: Tensor, exponents: Tensor | None, history: Tensor, dtype: 
     return heads.transpose(0, 1)[:, None]
 
 
-def attend(queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring) -> Tensor:
+def attend(queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring, gates: Tensor | None = None) -> Tensor:
     attended = queries.new_empty(queries.shape)
     row = 0
     for piece, history in zip(batch.pieces, batch.history_rows, strict=True):
@@ -63,7 +63,7 @@ def attend(queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring) -> T
             rows = slice(row, row + stop - start)
             attended[rows] = _attend_block(queries[rows], cache, history[oldest:stop], scoring)
             row = rows.stop
-    return attended
+    return attended if gates is None else attended.mul_(gates.sigmoid())
 
 
 def _head_by_head(queries: Tensor, cache: KvCache, history: Tensor, scoring: Scoring) -> Tensor:

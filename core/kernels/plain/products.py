@@ -21,8 +21,11 @@ def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Act
     return activate(linear(x, weight, bias), activation, gated=True)
 
 
-def packed_linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None) -> Tensor:
-    return _packed_rows(x, matrix, bias, 0, len(matrix.codes))
+def packed_linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, activation: Activation | None = None) -> Tensor:
+    if matrix.act_order is not None:
+        x = x.index_select(1, matrix.act_order)
+    out = _packed_rows(x, matrix, bias, 0, matrix.rows)
+    return activate(out, activation, gated=True) if activation else out
 
 
 def _packed_rows(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, first: int, count: int) -> Tensor:
@@ -33,9 +36,15 @@ def _packed_rows(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, first: in
     return out if bias is None else out.add_(bias[first : first + count])
 
 
-def route(logits: Tensor, count: int, renormalise: bool) -> tuple[Tensor, Tensor]:
-    weights, chosen = logits.float().softmax(dim=1).topk(count)
-    return chosen.int(), weights / weights.sum(dim=1, keepdim=True) if renormalise else weights
+def route(logits: Tensor, count: int, renormalise: bool, shared: bool = False) -> tuple[Tensor, Tensor]:
+    experts = logits.shape[1] - shared
+    topk_weights, topk_ids = logits[:, :experts].float().softmax(dim=1).topk(count)
+    if renormalise:
+        topk_weights /= topk_weights.sum(dim=1, keepdim=True)
+    if shared:
+        topk_ids = functional.pad(topk_ids, (0, 1), value=experts)
+        topk_weights = torch.cat((topk_weights, logits[:, experts:].float().sigmoid()), dim=1)
+    return topk_ids.int(), topk_weights
 
 
 def mix_experts(x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
@@ -49,15 +58,18 @@ def mix_experts(x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) ->
     return _mix(x, run, chosen, weights)
 
 
-def mix_packed_experts(x: Tensor, experts: PackedExperts, chosen: Tensor, weights: Tensor) -> Tensor:
-    ups, downs = len(experts.up.codes) // experts.count, len(experts.down.codes) // experts.count
+def mix_packed_experts(x: Tensor, experts: PackedExperts, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    ups, downs = experts.up.rows // experts.count, experts.down.rows // experts.count
 
     def run(expert: int, rows: Tensor) -> Tensor:
+        if expert == experts.count and experts.shared_up and experts.shared_down:
+            middle = packed_linear(rows, experts.shared_up, None, experts.activation)
+            return packed_linear(middle, experts.shared_down, None)
         both = _packed_rows(rows, experts.up, experts.up_bias, expert * ups, ups)
         middle = activate(both, experts.activation, gated=True)
         return _packed_rows(middle, experts.down, experts.down_bias, expert * downs, downs)
 
-    return _mix(x, run, chosen, weights)
+    return _mix(x, run, topk_ids, topk_weights)
 
 
 def _mix(x: Tensor, run: Callable[[int, Tensor], Tensor], chosen: Tensor, weights: Tensor) -> Tensor:

@@ -1,0 +1,116 @@
+// All inline PTX. Everything here runs from capability 8.0 on, except what USE_PDL guards.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+
+// Programmatic dependent launch (PDL). Before `pdl_wait` a kernel writes nothing, and reads only what was complete
+// when the last product started its work: a product triggers after its own wait, and so is a fence.
+__device__ inline void pdl_wait() {
+#if USE_PDL
+    // The loop almost never repeats. It ends the basic block: ptxas would otherwise move the wait above the prefetch.
+    u32 clock;
+    do {
+        asm volatile("griddepcontrol.wait; mov.u32 %0, %%clock;" : "=r"(clock)::"memory");
+    } while (clock == 0);
+#endif
+}
+
+__device__ inline void pdl_trigger() {
+#if USE_PDL
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// `address` and `bytes` are multiples of 16.
+__device__ inline void prefetch_l2(const void* address, u32 bytes) {
+#if USE_PDL
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
+// Keeps a pointer in registers. Otherwise the compiler works it out again before every load.
+template <class Element>
+__device__ inline const Element* pinned(const Element* address) {
+    asm("" : "+l"(address));
+    return address;
+}
+
+// By way of a shuffle, so that the compiler knows that a warp agrees on it and its branches need no reconvergence.
+__device__ inline int warp_index() { return __shfl_sync(0xffffffffu, threadIdx.x / 32, 0); }
+
+// Weights are read once a step, so they bypass L1, which then keeps the activations.
+__device__ inline uint4 load_streaming(const uint4* address) {
+    uint4 v;
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(address));
+    return v;
+}
+
+__device__ inline uint4 load_cached(const uint4* address) {
+    uint4 v;
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(address));
+    return v;
+}
+
+// 16 bytes into shared memory, or zeros if not `valid`.
+__device__ inline void cp_async(void* shared, const void* global, bool valid) {
+    const u32 address = static_cast<u32>(__cvta_generic_to_shared(shared));
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global), "r"(valid ? 16 : 0)
+                 : "memory");
+}
+
+__device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING>
+__device__ inline void cp_async_wait() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+__device__ inline float half_to_float(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+// In the rest, a u32 holds two 16-bit floats: bfloat16 if BF16, otherwise float16.
+template <bool BF16>
+__device__ inline u32 pack2(float low, float high) {
+    u32 pair;
+    if constexpr (BF16) {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    } else {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    }
+    return pair;
+}
+
+// Keeps subnormals. Before Hopper this is the only arithmetic on bfloat16 pairs.
+template <bool BF16>
+__device__ inline u32 fma2(u32 a, u32 b, u32 c) {
+    u32 pair;
+    if constexpr (BF16) {
+        asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+    } else {
+        asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+    }
+    return pair;
+}
+
+// c[16, 8] += a[16, 16] @ b[16, 8], in the fragments of mma.m16n8k16.
+template <bool BF16>
+__device__ inline void mma16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+    if constexpr (BF16) {
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+    } else {
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+    }
+}
