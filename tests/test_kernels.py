@@ -175,7 +175,7 @@ def test_one_kv_head_is_split_among_all_multiprocessors(dtype, history, monkeypa
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float16])
 @pytest.mark.parametrize(
-    "sizes", [(2, 4, 24, 20), (1, 2, 20, 18), pytest.param((3, 9, 128, 128), marks=pytest.mark.gpu)]
+    "sizes", [(2, 4, 24, 20), (1, 2, 20, 18), (2, 4, 24, 64), pytest.param((3, 9, 128, 128), marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize(
     "spans",

@@ -151,7 +151,9 @@ class AbsentCard:
 def main():
     absent = AbsentCard(int(sys.argv[1]), with_cuda_c="--triton-only" not in sys.argv)
     triton.runtime.driver.set_active(absent)
-    JITFunction.__getitem__ = lambda kernel, grid: lambda *args, **more: absent.launch_triton(kernel, grid, *args, **more)
+    JITFunction.__getitem__ = lambda kernel, grid: (
+        lambda *args, **more: absent.launch_triton(kernel, grid, *args, **more)
+    )
     launcher.load = absent.load
     card.has_pdl = lambda device: absent.capability >= 90
     card.INTERPRETER_MULTIPROCESSORS = MULTIPROCESSORS[absent.capability]

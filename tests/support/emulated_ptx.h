@@ -108,7 +108,6 @@ template <class Element> const Element* pinned(const Element* address) { return 
 inline int warp_index() { return threadIdx.x / 32; }
 inline void pdl_wait() {}
 inline void pdl_trigger() {}
-inline void prefetch_l2(const void*, u32) {}
 inline uint4 load_cached(const uint4* address) { return *address; }
 inline uint4 load_streaming(const uint4* address) { return *address; }
 

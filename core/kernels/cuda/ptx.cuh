@@ -23,13 +23,6 @@ __device__ inline void pdl_trigger() {
 #endif
 }
 
-// `address` and `bytes` are multiples of 16.
-__device__ inline void prefetch_l2(const void* address, u32 bytes) {
-#if USE_PDL
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#endif
-}
-
 // Keeps a pointer in registers. Otherwise the compiler works it out again before every load.
 template <class Element>
 __device__ inline const Element* pinned(const Element* address) {

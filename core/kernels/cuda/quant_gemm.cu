@@ -22,7 +22,7 @@ constexpr int MIN_BLOCKS = 65536 / (THREADS * REGISTERS);
 constexpr bool CAN_SPLIT = mode == Mode::dense && HALVES == 1 && X_STAGES > 0;
 constexpr int SUMMANDS = (mode == Mode::combine ? TOP_K : 1) * WARPS_K;
 // Scaling a group's sums takes fewer instructions than scaling its weights, unless there are many tokens.
-constexpr bool SCALE_SUMS = sizeof(T) == 2 && !PER_WEIGHT && GROUP >= 32 && TOKEN_TILES * LANE_GROUPS <= SCALE_SUMS_LIMIT;
+constexpr bool SCALE_SUMS = sizeof(T) == 2 && !PER_WEIGHT && GROUP >= 32 && TOKEN_TILES * LANE_GROUPS <= 4;
 
 using Sums = float[TILES][TOKEN_TILES][4];
 
@@ -188,15 +188,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS > 1 ? MIN_BLOCK
 #pragma unroll
     for (int stage = 0; stage < STAGES; stage++) load(stage, first + stage * WARPS_K + warp_k);
 
-    // The memory would idle while the kernels before this one drain, so it fetches further ahead than registers hold.
-    const int ahead = first + STAGES * WARPS_K;
-    if (PREFETCH && lane == 0 && warp_k == 0 && ahead < last) {
-#pragma unroll
-        for (int tile = 0; tile < TILES; tile++) {
-            prefetch_l2(readers[tile].codes + ahead * CHUNK_LOADS * 32, min(last - ahead, PREFETCH * WARPS_K) * CHUNK_LOADS * 512);
-        }
-    }
-
     Sums sums = {};
     if (bias != nullptr && warp_k == 0 && blockIdx.z == 0) {
 #pragma unroll
@@ -212,9 +203,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS > 1 ? MIN_BLOCK
     const float pair_weight = mode == Mode::combine ? topk_weights[own_pair] : 1.0f;
     if constexpr (!UP) pdl_wait();
     activations.start();
+    pdl_trigger();
     for (int start = first; start < last; start += STAGES * WARPS_K) {
-        // The next kernel's loads should queue behind this one's last, not compete with them all.
-        if (start + TRIGGER * STAGES * WARPS_K >= last) pdl_trigger();
 #pragma unroll
         for (int stage = 0; stage < STAGES; stage++) {
             const int chunk = start + stage * WARPS_K + warp_k;

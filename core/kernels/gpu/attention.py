@@ -94,6 +94,14 @@ def _attend_range(
 
 
 @triton.jit
+def _prefetch_heads(cache: tl.tensor, places: tl.tensor, HEAD_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr) -> None:
+    """Into L2, which is coherent, so it is safe before the wait even for a row that is still to be written."""
+    dims = tl.minimum(tl.arange(0, (DIM_BLOCK + 31) // 32) * 32, HEAD_DIM - 1)
+    addresses = (cache + places[:, None] * HEAD_DIM + dims[None, :]).to(tl.int64)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1)
+
+
+@triton.jit
 def _split_history(position: tl.tensor, together: int, window: int, splits: int, KEY_BLOCK: tl.constexpr) -> Any:
     """The oldest position that is seen, and the length of a split. A short history leaves the last splits empty."""
     oldest = tl.maximum(position + 1 - window, 0)
@@ -137,6 +145,11 @@ def _attend_split(
     start = oldest + split * length
     if start >= position + together:
         return
+    if USE_PDL:
+        first_keys = tl.minimum(start + tl.arange(0, KEY_BLOCK), position)
+        cache_rows = tl.load(pages + first_keys // PAGE).to(tl.int64) * PAGE + first_keys % PAGE
+        _prefetch_heads(keys, cache_rows * kv_heads + kv_head, HEAD_DIM, DIM_BLOCK)
+        _prefetch_heads(values, cache_rows * kv_heads + kv_head, HEAD_DIM, DIM_BLOCK)
     pdl_relay(USE_PDL)
     members, dims = tl.arange(0, GROUP_BLOCK), tl.arange(0, DIM_BLOCK)[None, :]
     used = members < group * together

@@ -76,12 +76,13 @@ def _in_octets(x: Tensor) -> Tensor:
 
 def describe(x: Tensor, matrix: PackedMatrix, rows: int, activation: Activation | None) -> Problem:
     """`rows` are the matrix's, or one expert's. The kernel applies a gate only if its rows end with a tile."""
+    slow = x.dtype == torch.float32 or matrix.g_idx is not None or matrix.group < _OCTET
     return Problem(
         rows=rows,
         inputs=matrix.inputs,
-        gated=activation is not None and rows % (2 * TILE_ROWS) == 0,
-        light=matrix.bits == 4 and matrix.group >= CHUNK,
-        slow=x.dtype == torch.float32 or matrix.g_idx is not None or matrix.group < _OCTET,
+        gated=activation is not None and rows % (2 * TILE_ROWS) == 0 and not slow,
+        light=matrix.bits == 4 and (matrix.group >= CHUNK or matrix.zeros is None),
+        slow=slow,
         multiprocessors=multiprocessors(x.device),
     )
 

@@ -14,8 +14,6 @@ from tplocal.core.units import ceil_div
 
 # A step that verifies the longest draft. Few of its pairs share an expert, and those find it in L2.
 _UNSORTED_TOKENS = 9
-# The down product has a warp for each of a token's pairs, and more would leave each too few registers.
-_UNSORTED_TOP_K = 16
 _SORT_THREADS = 1024
 
 
@@ -47,11 +45,13 @@ def mix_packed_experts(x: Tensor, experts: PackedExperts, topk_ids: Tensor, topk
     down = describe(x, experts.down, hidden, None)
     slow = up.slow or down.slow
 
-    if tokens <= _UNSORTED_TOKENS and top_k <= _UNSORTED_TOP_K and hidden % TILE_ROWS == 0:
+    # To combine a token's pairs, a block needs a warp for each.
+    block_fits = 32 * top_k * down.least_registers(1) <= quant_tiles.REGISTER_FILE // 2
+    if tokens <= _UNSORTED_TOKENS and block_fits and hidden % TILE_ROWS == 0:
         first = Routing("gather", top_k, up=True, expert_ids=topk_ids, shared=experts.shared_up)
         second = Routing("combine", top_k, expert_ids=topk_ids, topk_weights=topk_weights, shared=experts.shared_down)
-        up_tiling = quant_tiles.pair_tiling(up, top_k, combines=False)
-        down_tiling = quant_tiles.pair_tiling(down, top_k, combines=True)
+        up_tiling = quant_tiles.pair_tiling(up, tokens, top_k, combines=False)
+        down_tiling = quant_tiles.pair_tiling(down, tokens, top_k, combines=True)
         middle = quant_gemm(x, experts.up, experts.up_bias, experts.activation, up, up_tiling, pairs, first)
         return quant_gemm(middle, experts.down, experts.down_bias, None, down, down_tiling, tokens, second)
 
