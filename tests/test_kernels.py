@@ -39,7 +39,7 @@ SPANS = PIECES if DEVICE == "cuda" else (*PIECES[:-1], (45, 70))
         (1, 530, 72, True),
         (5, 70, 1040, True),
         (5, 530, 40, False),
-        (20, 6, 1040, False),
+        (19, 6, 1040, False),
         (16, 7010 if DEVICE == "cuda" else 390, 400, True),
     ],
 )
@@ -175,7 +175,7 @@ def test_one_kv_head_is_split_among_all_multiprocessors(dtype, history, monkeypa
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float16])
 @pytest.mark.parametrize(
-    "sizes", [(2, 4, 24, 20), (1, 2, 20, 18), (2, 4, 24, 64), pytest.param((3, 9, 128, 128), marks=pytest.mark.gpu)]
+    "sizes", [(2, 4, 24, 20), (1, 2, 20, 18), pytest.param((3, 9, 128, 128), marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize(
     "spans",

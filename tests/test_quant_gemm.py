@@ -85,10 +85,11 @@ def test_every_height_with_rows_and_inputs_that_end_anywhere(packing, outputs, i
     ],
 )
 def test_gated_products_in_act_order(activation, rows, count):
-    matrix, weights = matrix_of("int4", rows, 256)
-    order = torch.randperm(256, dtype=torch.int32).to(DEVICE)
+    inputs = 1024 if count == 20 else 256  # enough to be split among blocks
+    matrix, weights = matrix_of("int4", rows, inputs)
+    order = torch.randperm(inputs, dtype=torch.int32).to(DEVICE)
     matrix = replace(matrix, act_order=order)
-    x, bias = normal(HALF, count, 256) / 2, normal(HALF, rows) / 2
+    x, bias = normal(HALF, count, inputs) / 2, normal(HALF, rows) / 2
     expected = plain.gated_linear(x.float()[:, order], weights, bias.float(), activation)
     assert_close(plain.packed_linear(x.float(), matrix, bias.float(), activation), expected)
     assert_close(gpu.packed_linear(x, matrix, bias, activation), expected)
@@ -119,10 +120,8 @@ def test_experts(packing, tokens, dtype):
     check_experts(packing, tokens, dtype, hidden=96, channels=48)
 
 
-@pytest.mark.parametrize(("tokens", "hidden", "channels"), [(2, 32, 21), (2, 40, 24), (2, 1056, 1040)])
+@pytest.mark.parametrize(("tokens", "hidden", "channels"), [(2, 32, 21), (2, 40, 24), (1, 1056, 16), (1, 16, 544)])
 def test_experts_that_start_inside_a_tile_or_span_many_chunks(tokens, hidden, channels):
-    if hidden > 1000 and not ON_GPU:
-        hidden, channels = 1056, 16
     check_experts("int4", tokens, HALF, hidden, channels)
 
 

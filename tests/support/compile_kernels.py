@@ -78,7 +78,8 @@ def unquantised_cases():
     gpu.add_norm(x, x, NormWeights(x[0], 1e-6, x[0]))
     gpu.activate(x, "silu", True)
     gpu.pointwise.gather_columns(x, x[0].int())
-    gpu.linear(x, rows_of(16, 4096), x[0, :16])
+    for tokens in (1, 32):
+        gpu.linear(rows_of(tokens, 5120), rows_of(96, 5120), x[0, :96])
     for tokens, outputs in ((1, 32), (5, 32), (5, 16_384)):
         gpu.gated_linear(rows_of(tokens, 4096), rows_of(outputs, 4096), None, "silu")
     experts = Experts(x.new_empty(8, 256, 4096), x.new_empty(8, 4096, 128), "silu")

@@ -98,6 +98,11 @@ Word __shfl_xor_sync(u32, Word value, int bits) {
 template <class Number> Number min(Number a, Number b) { return a < b ? a : b; }
 template <class Number> Number max(Number a, Number b) { return a > b ? a : b; }
 template <class Word> Word __ldg(const Word* address) { return *address; }
+inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
+    u32 word = 0;
+    for (int i = 0; i < 4; i++) word |= u8((low | size_t(high) << 32) >> 8 * (selector >> 4 * i & 7)) << 8 * i;
+    return word;
+}
 inline int atomicAdd(int* address, int value) { return (*address += value) - value; }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline float __fdividef(float a, float b) { return a / b; }

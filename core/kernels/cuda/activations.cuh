@@ -60,6 +60,7 @@ struct StagedActivations {
     static constexpr int STAGE_OCTETS = TOKENS * ROW_OCTETS;
     static constexpr int SHARED_BYTES = X_STAGES * STAGE_OCTETS * sizeof(Octet);
     static constexpr int COPIES = ceil_div(STAGE_OCTETS, THREADS);
+    static_assert(X_STAGES == 0 || THREADS % (2 * ROW_OCTETS) == 0, "a thread's copies must share their swizzle");
     const T* x;
     Octet* ring;
     u32 row_starts[COPIES];
@@ -83,11 +84,11 @@ struct StagedActivations {
 
     __device__ void fill() {
         const bool valid = input < stop;
+        Octet* first = ring + filling * STAGE_OCTETS + place(token_of(0), threadIdx.x % ROW_OCTETS);
 #pragma unroll
         for (int i = 0; i < COPIES; i++) {
             if (STAGE_OCTETS % THREADS == 0 || token_of(i) < TOKENS) {
-                Octet* target = ring + filling * STAGE_OCTETS + place(token_of(i), threadIdx.x % ROW_OCTETS);
-                cp_async(target, x + row_starts[i] + (valid ? input : 0), valid);
+                cp_async(first + i * THREADS, x + u32(row_starts[i] + (valid ? input : 0)), valid);
             }
         }
         cp_async_commit();
@@ -109,7 +110,9 @@ struct StagedActivations {
 
     __device__ Octet take(int block, int tile) const {
         const int lane = threadIdx.x % 32;
-        return ring[filling * STAGE_OCTETS + place(tile * 8 + lane / 4, (warp_k * BLOCKS + block) * 4 + lane % 4)];
+        // The swizzle leaves the other bits alone, so two addresses and constant offsets serve all loads.
+        const Octet* own = ring + filling * STAGE_OCTETS + place(lane / 4, block % 2 * 4 + lane % 4);
+        return own[tile * 8 * ROW_OCTETS + (warp_k * BLOCKS + block / 2 * 2) * 4];
     }
 };
 

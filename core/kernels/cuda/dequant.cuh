@@ -20,12 +20,15 @@ constexpr int CHUNK_LOADS = BITS / 2;
 constexpr bool PER_WEIGHT = HAS_G_IDX || GROUP < 8;
 // The groups that a lane meets in a chunk.
 constexpr int LANE_GROUPS = PER_WEIGHT || GROUP >= CHUNK ? 1 : GROUP == 64 ? 2 : 4;
+// So many of them have their zeros in one byte.
+constexpr int ZERO_SHARERS = BITS == 4 && GROUP >= 32 ? 2 : 1;
 constexpr int SCALE_ROWS = ROW_BLOCK == 1 ? TILE_ROWS : 1;
 
 // Every code less its zero is exact in either 16-bit type. float32 decodes through bfloat16.
 constexpr bool BF16 = !is_same<T, float16>;
 // Codes are decoded to their value times 2 ** -UNIT_LOG2, and the scale makes up for it.
 constexpr int UNIT_LOG2 = BF16 ? 6 : 9;
+constexpr float PER_UNIT = 1 << UNIT_LOG2;
 constexpr u32 BOTH = 0x00010001u;
 constexpr u32 SIGNS = 0x80008000u;
 
@@ -110,8 +113,8 @@ struct RawGroup {
 };
 
 struct Group {
-    float scale[2];  // over the unit
-    u32 zero[2];
+    float scale[2];
+    u32 zeros;  // a byte for each row
 };
 
 struct Chunk {
@@ -168,7 +171,7 @@ struct TileReader {
         }
     }
 
-    __device__ RawGroup load_group(size_t group) const {
+    __device__ RawGroup load_group(size_t group, bool with_zeros = true) const {
         constexpr int BYTES = sizeof(SCALE_T) * (ROW_BLOCK == 1 ? 2 : 1);
         const void* address = scales + group * SCALE_ROWS;
         RawGroup raw = {};
@@ -183,7 +186,7 @@ struct TileReader {
         } else {
             raw.scales[0] = __ldg(static_cast<const u8*>(address));
         }
-        if constexpr (HAS_ZEROS) raw.zeros = __ldg(reinterpret_cast<const u16*>(zeros + group / (8 / BITS) * TILE_ROWS));
+        if (HAS_ZEROS && with_zeros) raw.zeros = __ldg(reinterpret_cast<const u16*>(zeros + group / (8 / BITS) * TILE_ROWS));
         return raw;
     }
 
@@ -193,13 +196,14 @@ struct TileReader {
         for (int i = 0; i < CHUNK_LOADS; i++) loaded.codes[i] = load_streaming(codes + (size_t(chunk) * CHUNK_LOADS + i) * 32);
         if constexpr (!PER_WEIGHT) {
 #pragma unroll
-            for (int i = 0; i < LANE_GROUPS; i++) loaded.groups[i] = load_group(group_at(chunk, i));
+            for (int i = 0; i < LANE_GROUPS; i++) loaded.groups[i] = load_group(group_at(chunk, i), i % ZERO_SHARERS == 0);
         }
         return loaded;
     }
 
     __device__ static Group decode_group(const RawGroup& raw, u32 group) {
         Group decoded;
+        decoded.zeros = HAS_ZEROS ? raw.zeros >> group % (8 / BITS) * BITS & 0x0101 * ((1 << BITS) - 1) : 0x0101 << (BITS - 1);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int own = ROW_BLOCK == 1 ? half : 0;
@@ -207,16 +211,16 @@ struct TileReader {
             if constexpr (is_same<SCALE_T, bfloat16>) scale = to_float(bfloat16{u16(raw.scales[0] >> 16 * own)});
             if constexpr (is_same<SCALE_T, float16>) scale = to_float(float16{u16(raw.scales[0] >> 16 * own)});
             if constexpr (is_same<SCALE_T, e8m0>) scale = to_float(e8m0{u8(raw.scales[0] >> 8 * own)});
-            decoded.scale[half] = scale * (1 << UNIT_LOG2);
-            const u32 stored = raw.zeros >> group % (8 / BITS) * BITS >> 8 * half & (1 << BITS) - 1;
-            decoded.zero[half] = HAS_ZEROS ? stored : 1 << (BITS - 1);
+            decoded.scale[half] = scale;
         }
         return decoded;
     }
 
     __device__ Group group_of(const Chunk& loaded, u32 chunk, int block) const {
         const int lane_group = block * LANE_GROUPS / BLOCKS;
-        return decode_group(loaded.groups[lane_group], group_at(chunk, lane_group));
+        RawGroup raw = loaded.groups[lane_group];
+        raw.zeros = loaded.groups[lane_group / ZERO_SHARERS * ZERO_SHARERS].zeros;
+        return decode_group(raw, group_at(chunk, lane_group));
     }
 
     __device__ Group group_of_input(int half, int input) const {
@@ -235,14 +239,14 @@ struct TileReader {
                 const int input = chunk * CHUNK + block * 32 + threadIdx.x % 4 * 8 + 2 * pair;
                 const Group low = PER_WEIGHT ? group_of_input(half, input) : group_of(loaded, chunk, block);
                 const Group high = PER_WEIGHT ? group_of_input(half, input + 1) : low;
-                const u32 zeros = PER_WEIGHT ? low.zero[half] | high.zero[half] << 16 : low.zero[half] * BOTH;
+                const u32 zeros = __byte_perm(low.zeros, high.zeros, 0x2420 + 0x0101 * half);
 
                 const int word = (block * 4 + pair) * BITS / 16;
                 const uint4& words = loaded.codes[word / 4 * 2 + half];
                 const u32 codes = word % 4 == 0 ? words.x : word % 4 == 1 ? words.y : word % 4 == 2 ? words.z : words.w;
                 const u32 units = decode_pair(codes, pair % (16 / BITS), zero_offset(zeros));
                 if constexpr (SCALED) {
-                    scale_pair(units, low.scale[half], high.scale[half], weights[half].at[pair]);
+                    scale_pair(units, low.scale[half] * PER_UNIT, high.scale[half] * PER_UNIT, weights[half].at[pair]);
                 } else {
                     weights[half].at[pair] = units;
                 }

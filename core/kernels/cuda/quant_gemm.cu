@@ -18,11 +18,14 @@ enum class Activation { none, silu, gelu_tanh, relu, clamped_swiglu };
 constexpr Mode mode = Mode::MODE;
 // With an activation the matrix has `outputs` gate rows and then as many value rows, and a warp's tiles alternate.
 constexpr int HALVES = Activation::ACTIVATION == Activation::none ? 1 : 2;
-constexpr int MIN_BLOCKS = 65536 / (THREADS * REGISTERS);
+constexpr int MIN_BLOCKS = 512 / REGISTERS * 128 / THREADS;
 constexpr bool CAN_SPLIT = mode == Mode::dense && HALVES == 1 && X_STAGES > 0;
 constexpr int SUMMANDS = (mode == Mode::combine ? TOP_K : 1) * WARPS_K;
 // Scaling a group's sums takes fewer instructions than scaling its weights, unless there are many tokens.
-constexpr bool SCALE_SUMS = sizeof(T) == 2 && !PER_WEIGHT && GROUP >= 32 && TOKEN_TILES * LANE_GROUPS <= 4;
+constexpr bool SCALE_SUMS = sizeof(T) == 2 && !PER_WEIGHT && GROUP >= 32 && TOKENS <= (GROUP >= 64 ? 16 : 8);
+
+// What the sums are still to be multiplied by.
+constexpr float PER_SUM = SCALE_SUMS ? PER_UNIT : 1.0f;
 
 using Sums = float[TILES][TOKEN_TILES][4];
 
@@ -193,7 +196,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS > 1 ? MIN_BLOCK
 #pragma unroll
         for (int i = 0; i < TILES * 2; i++) {
             const int output = min(max(output_of(i / 2, i % 2), 0), outputs - 1);
-            const float own = to_float(bias[first_row + i / 2 % HALVES * outputs + output]);
+            const float own = to_float(bias[first_row + i / 2 % HALVES * outputs + output]) / PER_SUM;
 #pragma unroll
             for (int j = 0; j < TOKEN_TILES * 2; j++) sums[i / 2][j / 2][i % 2 * 2 + j % 2] = own;
         }
@@ -234,8 +237,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS > 1 ? MIN_BLOCK
             float results[2];
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-                const float sum = sums[tile][j / 2][half * 2 + j % 2];
-                results[half] = HALVES == 2 ? gated(sum, sums[tile + HALVES - 1][j / 2][half * 2 + j % 2]) : sum * weight;
+                const float sum = sums[tile][j / 2][half * 2 + j % 2] * PER_SUM;
+                const float value = sums[tile + HALVES - 1][j / 2][half * 2 + j % 2] * PER_SUM;
+                results[half] = HALVES == 2 ? gated(sum, value) : sum * weight;
             }
             if (CAN_SPLIT && gridDim.z > 1) {
                 store(static_cast<float*>(out) + row, output_of(tile, 0), outputs, results);

@@ -1,41 +1,13 @@
 """Gated DeltaNet: delta_decode.cu takes single tokens and drafts, and delta_chunks.py takes prompts."""
 
-import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from tplocal.core.kernels.cuda.launcher import kernel, type_name
-from tplocal.core.kernels.gpu.card import launch_options, pdl_relay
+from tplocal.core.kernels.gpu.card import launch_options
 from tplocal.core.kernels.gpu.delta_chunks import run_chunks
-from tplocal.core.kernels.gpu.delta_heads import gated_norm, head_arguments
+from tplocal.core.kernels.gpu.delta_heads import head_arguments
 from tplocal.core.kernels.interface import UNIT_EPS, Batch, DeltaWeights, RecurrentState
 from tplocal.core.units import ceil_div, round_up
-
-_DRAFT_COLUMNS = 32
-
-
-@triton.jit
-def _norm_drafts(
-    unnormed: tl.tensor,
-    z: tl.tensor,
-    norm_weight: tl.tensor,
-    out: tl.tensor,
-    z_stride: int,
-    eps: float,
-    VALUE_DIM: tl.constexpr,
-    BLOCK: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    head = tl.program_id(0)
-    row = tl.program_id(1)
-    dims = tl.arange(0, BLOCK)
-    inside = dims < VALUE_DIM
-    places = (row * tl.num_programs(0) + head) * VALUE_DIM + dims
-    weight = tl.load(norm_weight + dims, inside, 0.0)
-    pdl_relay(USE_PDL)
-    gate = tl.load(z + row * z_stride + head * VALUE_DIM + dims, inside, 0.0)
-    tl.store(out + places, gated_norm(tl.load(unnormed + places, inside, 0.0), gate, weight, eps, VALUE_DIM), inside)
 
 
 def _decode(
@@ -47,11 +19,6 @@ def _decode(
     state_stride = state.matrices.stride(0)
     # A lane holds this many neighbouring columns of the state, which it loads as one.
     width = 1 if value_dim % 4 or state_stride % 4 or state.matrices.storage_offset() % 4 else 4
-    columns = value_dim
-    if batch.drafts and value_dim % _DRAFT_COLUMNS == 0:
-        columns = _DRAFT_COLUMNS
-        width = min(width, 2)
-    unnormed = torch.empty_like(out, dtype=torch.float32) if batch.drafts else None
     kernel(
         "delta_decode",
         qkvz.device,
@@ -64,16 +31,14 @@ def _decode(
         TAPS=taps,
         UNIT_EPS=UNIT_EPS,
         MAX_TOKENS=1 + round_up(batch.drafts, 4),
-        COLUMNS=columns,
         WIDTH=width,
-        THREADS=32 * ceil_div(columns, 4 * width),
+        THREADS=32 * ceil_div(value_dim, 4 * width),
         USE_PDL=launch_options(qkvz.device)["USE_PDL"],
     )(
-        (heads, batch.single_rows // tokens, value_dim // columns),
+        (heads, batch.single_rows // tokens, 1),
         qkvz=qkvz,
         gates=gates,
         out=out,
-        unnormed=unnormed,
         positions=batch.positions,
         slots=batch.slots,
         slot_states=batch.slot_states,
@@ -88,19 +53,6 @@ def _decode(
         norm_weight=weights.norm.scale,
         eps=weights.norm.eps,
     )
-    if batch.drafts:
-        _norm_drafts[(heads, tokens)](
-            unnormed=unnormed,
-            z=qkvz[:, channels:],
-            norm_weight=weights.norm.scale,
-            out=out,
-            z_stride=qkvz.stride(0),
-            eps=weights.norm.eps,
-            VALUE_DIM=value_dim,
-            BLOCK=triton.next_power_of_2(value_dim),
-            num_warps=1,
-            **launch_options(out.device),
-        )
 
 
 def delta_net(qkvz: Tensor, gates: Tensor, batch: Batch, state: RecurrentState, weights: DeltaWeights) -> Tensor:

@@ -102,45 +102,56 @@ def _tile_product(
         tl.store(out + tokens * outputs + pairs, gated, (pairs < outputs) & (tokens < count))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _small_product(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    tokens: int,
     outputs: int,
     inputs: int,
+    TOKEN_BLOCK: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     INPUT_BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """A GEMV for each token, with all weights in registers before the wait."""
-    token = tl.program_id(1)
     rows = tl.minimum(tl.program_id(0) * ROW_BLOCK + tl.arange(0, ROW_BLOCK), outputs - 1)
     columns = tl.arange(0, INPUT_BLOCK)[None, :]
     tile = tl.load(weight + rows[:, None] * inputs + columns, columns < inputs, 0.0)
     pdl_relay(USE_PDL)
-    values = tl.load(x + token * inputs + columns, columns < inputs, 0.0)
-    result = tl.sum(tile.to(tl.float32) * values.to(tl.float32), 1)
-    if bias is not None:
-        result += tl.load(bias + rows).to(tl.float32)
-    tl.store(out + token * outputs + rows, result)
+    first = tl.program_id(1) * TOKEN_BLOCK
+    all_values: tl.tuple = ()
+    for place in tl.static_range(TOKEN_BLOCK):
+        all_values += (tl.load(x + tl.minimum(first + place, tokens - 1) * inputs + columns, columns < inputs, 0.0),)
+    for place in tl.static_range(TOKEN_BLOCK):
+        result = tl.sum(tile.to(tl.float32) * all_values[place].to(tl.float32), 1)
+        if bias is not None:
+            result += tl.load(bias + rows).to(tl.float32)
+        tl.store(out + tl.minimum(first + place, tokens - 1) * outputs + rows, result)
 
 
 def _small_matrix(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
     out = x.new_empty(len(x), outputs)
     input_block = triton.next_power_of_2(inputs)
-    row_block = min(16, _SMALL_PROGRAM_WEIGHTS // input_block)
-    _small_product[(triton.cdiv(outputs, row_block), len(x))](
+    # For many tokens, larger programs spare the L2 cache from sending every weight once for each.
+    many = len(x) > 8
+    token_block = 4 if many else 1
+    row_block = min(16, _SMALL_PROGRAM_WEIGHTS * (1 + many) // input_block)
+    _small_product[(triton.cdiv(outputs, row_block), triton.cdiv(len(x), token_block))](
         x=x.contiguous(),
         weight=weight,
         bias=bias,
         out=out,
+        tokens=len(x),
         outputs=outputs,
         inputs=inputs,
+        TOKEN_BLOCK=token_block,
         ROW_BLOCK=row_block,
         INPUT_BLOCK=input_block,
+        num_warps=8 if many else 4,
         **launch_options(x.device),
     )
     return out

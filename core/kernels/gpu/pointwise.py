@@ -11,7 +11,7 @@ from tplocal.core.kernels.interface import NormWeights
 
 _ACTIVATION_BLOCK = 1024
 _SUM_BLOCK = 1024
-_PARTS_AT_ONCE = 10
+_PARTS_AT_ONCE = 6
 _GATHER_BLOCK = 512
 _LIMIT, _SLOPE = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_SLOPE)
 
@@ -121,35 +121,46 @@ def _add_up(
     count: int,
     row_step: int,
     part_step: int,
+    ACTIVATION: tl.constexpr,
     PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """The steps are in widths: those of the elements would hide from Triton that every row is aligned."""
+    """The steps are in rows of `parts`: those of the elements would hide from Triton that every row is aligned."""
     pdl_relay(USE_PDL)
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, total = columns < width, tl.zeros((BLOCK,), tl.float32)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    halves: tl.constexpr = 1 if ACTIVATION is None else 2
+    total = tl.zeros((BLOCK,), tl.float32)
+    values = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, count, PARTS):
         # Unrolled, so that the loads are in flight together.
         for offset in tl.static_range(PARTS):
             part = first + offset
-            own = parts + (row * row_step + part * part_step) * width + columns
-            total += tl.load(own, columns < tl.where(part < count, width, 0), 0.0).to(tl.float32)
-    tl.store(out + row * width + columns, total, inside)
+            own = parts + (row * row_step + part * part_step) * halves * width + columns
+            inside = columns < tl.where(part < count, width, 0)
+            total += tl.load(own, inside, 0.0).to(tl.float32)
+            if ACTIVATION is not None:
+                values += tl.load(own + width, inside, 0.0).to(tl.float32)
+    if ACTIVATION is not None:
+        total = gated_by(total, values, ACTIVATION)
+    tl.store(out + row * width + columns, total, columns < width)
 
 
-def add_up(parts: Tensor, dtype: torch.dtype) -> Tensor:
-    """[rows, count, width] to [rows, width]. Either of the first two may be the outer one in memory."""
-    rows, count, width = parts.shape
+def add_up(parts: Tensor, dtype: torch.dtype, activation: Activation | None = None) -> Tensor:
+    """[rows, count, width] to [rows, width], and then any gated activation. Either of the first two may be outermost."""
+    rows, count, part_width = parts.shape
+    width = part_width // 2 if activation else part_width
     out = parts.new_empty(rows, width, dtype=dtype)
     _add_up[(rows, triton.cdiv(width, _SUM_BLOCK))](
         parts=parts,
         out=out,
         width=width,
         count=count,
-        row_step=parts.stride(0) // width,
-        part_step=parts.stride(1) // width,
-        PARTS=_PARTS_AT_ONCE,
+        row_step=parts.stride(0) // part_width,
+        part_step=parts.stride(1) // part_width,
+        ACTIVATION=activation,
+        PARTS=_PARTS_AT_ONCE // 2 if activation else _PARTS_AT_ONCE,
         BLOCK=_SUM_BLOCK,
         num_warps=8,
         **launch_options(out.device),

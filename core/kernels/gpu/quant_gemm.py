@@ -81,7 +81,8 @@ def describe(x: Tensor, matrix: PackedMatrix, rows: int, activation: Activation 
         rows=rows,
         inputs=matrix.inputs,
         gated=activation is not None and rows % (2 * TILE_ROWS) == 0 and not slow,
-        light=matrix.bits == 4 and (matrix.group >= CHUNK or matrix.zeros is None),
+        bits=matrix.bits,
+        small_groups=matrix.group < CHUNK,
         slow=slow,
         multiprocessors=multiprocessors(x.device),
     )
@@ -139,7 +140,7 @@ def quant_gemm(
         topk_weights=routing.topk_weights,
     )
     if splits > 1:
-        out = add_up(out.transpose(0, 1), x.dtype)
+        return add_up(out.transpose(0, 1), x.dtype, activation)
     return activate(out, activation, gated=True) if activation and not problem.gated else out
 
 
@@ -170,5 +171,6 @@ def packed_linear(x: Tensor, matrix: PackedMatrix, bias: Tensor | None, activati
     if len(x) > SPLIT_ROWS:
         out = _dequantize_and_multiply(x, matrix, bias)
         return activate(out, activation, gated=True) if activation else out
-    problem = describe(x, matrix, matrix.rows, activation)
+    # With more tokens the inputs are split among blocks, and no block has a whole sum to apply the gate to.
+    problem = describe(x, matrix, matrix.rows, activation if len(x) <= quant_tiles.NARROW_TOKENS else None)
     return quant_gemm(x, matrix, bias, activation, problem, quant_tiles.dense_tiling(problem, len(x)), len(x))

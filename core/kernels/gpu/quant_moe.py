@@ -46,7 +46,7 @@ def mix_packed_experts(x: Tensor, experts: PackedExperts, topk_ids: Tensor, topk
     slow = up.slow or down.slow
 
     # To combine a token's pairs, a block needs a warp for each.
-    block_fits = 32 * top_k * down.least_registers(1) <= quant_tiles.REGISTER_FILE // 2
+    block_fits = top_k <= quant_tiles.resident_warps(down.least_registers(1))
     if tokens <= _UNSORTED_TOKENS and block_fits and hidden % TILE_ROWS == 0:
         first = Routing("gather", top_k, up=True, expert_ids=topk_ids, shared=experts.shared_up)
         second = Routing("combine", top_k, expert_ids=topk_ids, topk_weights=topk_weights, shared=experts.shared_down)

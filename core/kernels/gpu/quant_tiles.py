@@ -9,8 +9,8 @@ from typing import NamedTuple
 from tplocal.core.families.packed_weight import CHUNK, TILE_ROWS
 from tplocal.core.units import ceil_div
 
-# Of a multiprocessor, on every card from capability 8.0 on.
-REGISTER_FILE = 65_536
+# The columns of one mma.
+NARROW_TOKENS = 8
 # With this many registers a thread has room for a second stage.
 _AMPLE_REGISTERS = 128
 # A split of the inputs must outweigh its partial sums.
@@ -37,7 +37,8 @@ class Problem(NamedTuple):
     rows: int  # of the matrix, or of one expert
     inputs: int
     gated: bool
-    light: bool  # a chunk takes few registers: 4-bit codes, and either large groups or no zeros
+    bits: int
+    small_groups: bool  # a chunk has several
     slow: bool  # float32, or a group for each weight
     multiprocessors: int
 
@@ -49,11 +50,14 @@ class Problem(NamedTuple):
         """What a thread needs so as not to spill, for up to 8 tokens."""
         if self.slow:
             return 255
-        return (64, 80)[tiles - 1] if self.light else (80, 128)[tiles - 1]
+        if self.bits == 8:
+            return (80, 128)[tiles - 1]
+        return (80, 96)[tiles - 1] if self.small_groups else (64, 80)[tiles - 1]
 
 
-def _floor_power_of_two(value: int) -> int:
-    return 1 << max(1, value).bit_length() - 1
+def resident_warps(registers: int) -> int:
+    """From capability 8.0 on, a multiprocessor has four schedulers, each with 512 registers for each lane."""
+    return 4 * (512 // registers)
 
 
 def _one_wave(problem: Problem, products: int = 1, summed: int = 1) -> Tiling:
@@ -65,32 +69,34 @@ def _one_wave(problem: Problem, products: int = 1, summed: int = 1) -> Tiling:
     tiles = problem.halves
     least = problem.least_registers(tiles)
     resident = ceil_div(products * ceil_div(problem.rows, tiles * TILE_ROWS), problem.multiprocessors)
-    room = REGISTER_FILE // (32 * least * summed * resident)
-    warps_k = _floor_power_of_two(min(max(room, 2 // summed), 16, ceil_div(problem.inputs, CHUNK) // 2))
-    ample = REGISTER_FILE // (32 * warps_k * summed * resident) >= _AMPLE_REGISTERS
-    stages = 2 if ample and least <= 80 else 1
-    return Tiling(8, tiles, 1, warps_k, stages, 0, max(least, _AMPLE_REGISTERS * ample))
+    room = resident_warps(least) // (summed * resident)
+    chunks = ceil_div(problem.inputs, CHUNK)
+    most = max(1, min(room if room * summed >= 2 else 4 // summed, 16, chunks // 2))
+    warps_k = ceil_div(chunks, ceil_div(chunks, most))  # the fewest that need no further step
+    spare = 512 // ceil_div(warps_k * summed * resident, 4) // 8 * 8
+    registers = max(least, min(spare, _AMPLE_REGISTERS))
+    stages = 2 if registers == _AMPLE_REGISTERS and least <= 80 else 1
+    return Tiling(NARROW_TOKENS, tiles, 1, warps_k, stages, 0, registers)
 
 
 @cache
 def dense_tiling(problem: Problem, tokens: int) -> Tiling:
-    if tokens <= 8 or problem.slow:
+    if tokens <= NARROW_TOKENS or problem.slow:
         return _one_wave(problem)
     if tokens > 32:
         return Tiling(64, 2, 4, 1, 1, 3, 255)
-    height = 16 if tokens <= 16 else 32
-    if problem.gated:
-        return Tiling(height, 2, 2, 2, 1, 2, 168)
-    return Tiling(height, 1, 8, 1, 2 if problem.light else 1, 3, 128)
+    return Tiling(16 if tokens <= 16 else 32, 1, 4, 1, 1, 3, 96 if tokens <= 16 and problem.bits == 4 else 128)
 
 
 def split_k(problem: Problem, tiling: Tiling, tokens: int) -> int:
     """Warps that share their tokens make few and wide blocks, so the inputs are split until these fill one wave."""
-    if problem.gated or not tiling.x_stages:
+    if not tiling.x_stages:
         return 1
     blocks = ceil_div(problem.rows, tiling.block_rows) * ceil_div(tokens, tiling.tokens)
-    resident = REGISTER_FILE // (32 * tiling.warps_n * tiling.warps_k * tiling.registers)
-    return max(1, min(resident * problem.multiprocessors // blocks, problem.inputs // (_LEAST_SPLIT_CHUNKS * CHUNK)))
+    wave = resident_warps(tiling.registers) // (tiling.warps_n * tiling.warps_k) * problem.multiprocessors
+    # Just over one wave, halves make the idle tail shorter.
+    splits = 2 if wave < blocks < 2 * wave else wave // blocks
+    return max(1, min(splits, problem.inputs // (_LEAST_SPLIT_CHUNKS * CHUNK)))
 
 
 @cache
