@@ -18,7 +18,7 @@ from tplocal.core.events import Event, LogLine, Notice
 from tplocal.core.hardware.discovery import discover
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.hardware.picking import hardware_problems, pick_gpus
-from tplocal.core.hardware.torch_build import build_choice, can_run, installed_cuda
+from tplocal.core.hardware.torch_build import TESTED_UP_TO, build_choice, can_run, installed_cuda, untested_packages
 from tplocal.core.session import Session
 from tplocal.core.settings import Settings
 from tplocal.core.units import GIB, counted, format_bytes
@@ -56,6 +56,8 @@ def check_up(settings: Settings) -> Checkup:
     checkup = Checkup(dict(machine_facts(machine)))
     if not any(problem.code in ("driver-broken", "gpus-hidden") for problem in machine.problems):
         checkup.facts["Torch build"] = build_choice(machine)
+    if machine.gpus:
+        checkup.facts["Tested with"] = tested_versions()
     checkup.problems += hardware_problems(machine, gpus, settings)
     if checkup.ok:
         _try_a_launch(checkup, machine, gpus, settings)
@@ -72,6 +74,13 @@ def _version(package: str) -> str:
         return f"{package} {metadata.version(package)}"
     except metadata.PackageNotFoundError:
         return f"no {package}"
+
+
+def tested_versions() -> str:
+    tested = " and ".join(f"{name} up to {major}.{minor}" for name, (major, minor) in TESTED_UP_TO.items())
+    if newer := untested_packages():
+        return f"{tested}. This install is newer ({', '.join(newer)}); `tplocal bench` shows whether it is as fast"
+    return tested
 
 
 def _free_cache_bytes() -> int:
@@ -151,6 +160,8 @@ def _try_a_launch(checkup: Checkup, machine: Machine, gpus: list[Gpu], settings:
     afresh = replace(machine, transports={})
     with shape_folder("probe") as folder:
         probe = replace(settings, model=str(folder), tp=tp, context=64, cache=64, max_batch=1, interface=None)
+        if gpus:  # packed weights need NVRTC, which is then checked too
+            probe = replace(probe, quantize="int4")
         session = Session(probe, listen, random_weights=True, machine=lambda: afresh)
         try:
             session.start()

@@ -1,5 +1,6 @@
 """The Triton and CUDA-graph path against transformers. Several ranks share card 0, over real NCCL."""
 
+import os
 from contextlib import closing
 from itertools import cycle
 
@@ -60,10 +61,15 @@ def test_realistic_widths_and_a_prompt_of_several_chunks(tmp_path, tp, dtype):
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe"])
 def test_no_kernel_compiles_in_a_request(tiny, family, quantize, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def cubins():
+        return {*tmp_path.rglob("*.cubin"), *tmp_path.glob("tplocal/kernels-*/*")}
+
     options = [{}, {"temperature": 0.7, "top_p": 0.9}, {"temperature": 1, "top_k": 16, "presence_penalty": 1}]
     with launch(tiny(family), 1, "bfloat16", quantize=quantize) as model:
-        compiled = set(tmp_path.rglob("*.cubin"))
-        for length, sampling in zip((1, 2, 15, 16, 17, 33, 64, 129, 300, 900), cycle(options)):
+        compiled = cubins()
+        for length, sampling in zip((1, 2, 7, 15, 16, 17, 33, 64, 129, 300, 900), cycle(options)):
             for streams in (1, 3, 4):
                 prompts = [random_prompt(length + each, streams) for each in range(streams)]
                 for generation in [model.complete(prompt, max_tokens=6, **sampling) for prompt in prompts]:
@@ -71,7 +77,8 @@ def test_no_kernel_compiles_in_a_request(tiny, family, quantize, tmp_path, monke
         model.complete([5] * 40, max_tokens=60, logit_bias={5: 100}).wait()
         assert model._session.requests.load.accepted > 30
     assert compiled
-    assert set(tmp_path.rglob("*.cubin")) == compiled
+    assert any(path.name.startswith("quant_gemm") for path in compiled) == bool(quantize)
+    assert cubins() == compiled
 
 
 def test_a_running_rank_has_readings(tiny):
@@ -92,6 +99,14 @@ def test_without_a_compiler_the_plain_kernels_run_and_say_so(tiny, tmp_path, mon
     with tplocal.launch(tiny("qwen2"), gpus="0", dtype="bfloat16") as model:
         assert "sudo apt install gcc" in model._session.log_path.read_text()
         assert_matches_in_16_bits(model, tiny("qwen2"), torch.bfloat16)
+
+
+def test_without_nvrtc_the_plain_kernels_run_and_say_so(tiny, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['cuda.bindings.nvrtc'] = None\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with tplocal.launch(tiny("qwen3_5_moe"), gpus="0", dtype="float32") as model:
+        assert "NVRTC cannot compile" in model._session.log_path.read_text()
+        assert len(model.complete([1, 2, 3], max_tokens=4, ignore_eos=True).wait().tokens) == 4
 
 
 def test_without_shared_memory_the_ranks_use_gloo(tiny, monkeypatch):

@@ -36,7 +36,8 @@ class Engine:
 
         report(Progress("checking"))
         device = open_device(assignment.gpu_uuid)
-        kernels = choose_kernels(device, report)
+        models = [each.model for each in (assignment, assignment.draft) if each]
+        kernels = choose_kernels(device, models, report)
 
         report(Progress("connecting"))
         self.group = Group(assignment.rank, assignment.world_size, device)

@@ -2,12 +2,13 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
 from tplocal.core.engine.group import Group
 from tplocal.core.errors import MachineError, Problem
+from tplocal.core.families.description import ModelDescription
 from tplocal.core.kernels import plain
 from tplocal.core.kernels.interface import Kernels, NormWeights
 from tplocal.core.messages import Finding, Report
@@ -18,6 +19,10 @@ log = logging.getLogger(__name__)
 # NCCL changes protocol with the size of a message, and each protocol can be broken on its own.
 _PROBE_BYTES = (8 * KIB, 512 * KIB, 8 * MIB)
 _PROBE_ROUNDS = 3
+_COMPILER_REMEDIES = {
+    "NVRTC": "It comes with torch. Install torch again, with the command that `tplocal doctor` prints.",
+    "Triton": "Install a C compiler and Python's headers: sudo apt install gcc python3-dev",
+}
 
 
 def open_device(gpu_uuid: str | None) -> torch.device:
@@ -52,27 +57,39 @@ def check_card(ordinal: int, gpu_uuid: str) -> torch.device:
     return device
 
 
-def choose_kernels(device: torch.device, report: Callable[[Report], None]) -> Kernels:
+def _try_nvrtc(device: torch.device, needed: bool) -> None:
+    from tplocal.core.kernels.cuda.launcher import self_test
+
+    if needed:
+        self_test(device)
+
+
+def _try_triton(device: torch.device) -> Kernels:
+    from tplocal.core.kernels import gpu
+
+    ones = torch.ones(1, 64, device=device)
+    gpu.add_norm(ones, None, NormWeights(ones[0], 0.0)).cpu()
+    return gpu
+
+
+def choose_kernels(
+    device: torch.device, models: Iterable[ModelDescription], report: Callable[[Report], None]
+) -> Kernels:
+    """The fast kernels if their compilers work. Only packed weights and DeltaNet need NVRTC."""
     if device.type == "cpu":
         return plain
     if torch.cuda.get_device_capability(device) < (8, 0):
         return plain  # the plan has said so
+    compiler = "NVRTC"
     try:
-        from tplocal.core.kernels import gpu
-
-        ones = torch.ones(1, 64, device=device)
-        gpu.add_norm(ones, None, NormWeights(ones[0], 0.0)).cpu()
-    except Exception as error:  # Triton's build step raises many unrelated types
+        _try_nvrtc(device, needed=any(model.quantisation or model.recurrent for model in models))
+        compiler = "Triton"
+        return _try_triton(device)
+    except Exception as error:  # loading a library and Triton's build step raise many unrelated types
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
-        problem = Problem(
-            "no-triton",
-            "warning",
-            f"Triton cannot compile ({reason}), so the model runs in plain torch, several times slower.",
-            "Install a C compiler and Python's headers: sudo apt install gcc python3-dev",
-        )
-        report(Finding(problem))
+        message = f"{compiler} cannot compile ({reason}), so the model runs in plain torch, several times slower."
+        report(Finding(Problem(f"no-{compiler.lower()}", "warning", message, _COMPILER_REMEDIES[compiler])))
         return plain
-    return gpu
 
 
 def check_collectives(group: Group) -> None:

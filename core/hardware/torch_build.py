@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 from tplocal.core.errors import MachineError, Problem
@@ -13,6 +14,8 @@ from tplocal.core.hardware.builds import CPU, CUDA_12_6, CUDA_12_8, CUDA_13, CUD
 from tplocal.core.hardware.machine import Gpu, Machine
 
 PYPI_CUDA = (13, 0)
+# The newest releases under which the GPU kernels were checked and timed. docs/install.md names them too.
+TESTED_UP_TO = {"torch": (2, 11), "triton": (3, 9)}
 
 
 @cache
@@ -27,6 +30,16 @@ def installed_cuda() -> tuple[int, int] | None:
         raise MachineError(f"{spec.origin} hides the real torch.", "Rename it, or unset PYTHONPATH.") from None
     match = re.search(r"^cuda\b.*=\s*['\"](\d+)\.(\d+)", source, re.M)
     return (int(match[1]), int(match[2])) if match else None
+
+
+def untested_packages() -> list[str]:
+    """Those of `TESTED_UP_TO` that are installed in a newer release, each with its version."""
+    installed = {name: metadata.version(name) for name in TESTED_UP_TO if any(metadata.distributions(name=name))}
+    return [
+        f"{name} {version}"
+        for name, version in installed.items()
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) > TESTED_UP_TO[name]
+    ]
 
 
 def torch_cuda(machine: Machine) -> tuple[int, int] | None:

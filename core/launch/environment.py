@@ -63,7 +63,7 @@ def environment_in(own: Surroundings) -> dict[str, str]:
     environment |= {
         "CUDA_VISIBLE_DEVICES": ",".join(own.card_uuids),
         "CUDA_MODULE_LOADING": "LAZY",
-        # The packed kernels count on fused multiply-adds, which newer Tritons no longer make by default.
+        # Newer Tritons no longer fuse multiplications and additions by default.
         "TRITON_DEFAULT_FP_FUSION": "1",
         "OMP_NUM_THREADS": threads,
         "MKL_NUM_THREADS": threads,

@@ -71,8 +71,11 @@ struct StagedActivations {
 
     template <class RowOf>
     __device__ StagedActivations(const T* x, int stride, RowOf row_of, int first, int last, int warp_k, void* shared)
-        : x(x), ring(static_cast<Octet*>(shared)), input(first * CHUNK + threadIdx.x % ROW_OCTETS * 8),
-          stop(min(last * CHUNK, stride)), warp_k(warp_k) {
+        : x(x),
+          ring(static_cast<Octet*>(shared)),
+          input(first * CHUNK + threadIdx.x % ROW_OCTETS * 8),
+          stop(min(last * CHUNK, stride)),
+          warp_k(warp_k) {
 #pragma unroll
         for (int i = 0; i < COPIES; i++) row_starts[i] = row_of(min(token_of(i), TOKENS - 1)) * stride;
     }
@@ -116,6 +119,12 @@ struct StagedActivations {
     }
 };
 
-template <bool STAGED> struct ActivationsOf { using Type = DirectActivations; };
-template <> struct ActivationsOf<true> { using Type = StagedActivations; };
+template <bool STAGED>
+struct ActivationsOf {
+    using Type = DirectActivations;
+};
+template <>
+struct ActivationsOf<true> {
+    using Type = StagedActivations;
+};
 using Activations = ActivationsOf<(X_STAGES > 0)>::Type;

@@ -38,9 +38,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, MAX_TOKENS == 1 && THREADS
     // The state is an earlier step's, so it is loaded while the product before this kernel still runs.
     const int position = positions[first_row];
     const size_t own_state = size_t(slot_states[slots[first_row]]) * state_stride;
-    auto state_after = [&](int token) { return token == 0 ? own_state : size_t(first_draft_state + token - 1) * state_stride; };
+    auto state_after = [&](int token) {
+        return token == 0 ? own_state : size_t(first_draft_state + token - 1) * state_stride;
+    };
     auto key_of = [&](int i) { return i * 8 + lane / 4; };
-    auto inside = [&](int i) { return (KEY_DIM % 8 == 0 || key_of(i) < KEY_DIM) && (VALUE_DIM % (4 * WIDTH) == 0 || column < VALUE_DIM); };
+    auto inside = [&](int i) {
+        return (KEY_DIM % 8 == 0 || key_of(i) < KEY_DIM) && (VALUE_DIM % (4 * WIDTH) == 0 || column < VALUE_DIM);
+    };
     auto cells = [&](size_t state, int i) {
         return reinterpret_cast<Cells*>(ssm_state + state + (head * KEY_DIM + key_of(i)) * VALUE_DIM + column);
     };
@@ -65,7 +69,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MAX_TOKENS == 1 && THREADS
 #pragma unroll
         for (int tap = 0; tap < TAPS; tap++) {
             filter[i][tap] = to_float(conv_weight[channel * TAPS + tap]);
-            if (tap < TAPS - 1) window[i][tap] = position + tap < TAPS - 1 ? 0.0f : conv_state[own_state + ring_rows[tap] + channel];
+            if (tap < TAPS - 1)
+                window[i][tap] = position + tap < TAPS - 1 ? 0.0f : conv_state[own_state + ring_rows[tap] + channel];
         }
     }
     float norm[LANE_VALUES];
@@ -128,7 +133,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, MAX_TOKENS == 1 && THREADS
 
     // q S' is decay * q S + (q . k) * delta, so one round of shuffles serves both reads of the state and both L2 norms.
     for (int token = 0; token < (MAX_TOKENS == 1 ? 1 : tokens); token++) {
-        auto key = [&](int i) { return KEY_DIM % 8 == 0 || key_of(i) < KEY_DIM ? mixed[token][KEY_DIM + key_of(i)] : 0.0f; };
+        auto key = [&](int i) {
+            return KEY_DIM % 8 == 0 || key_of(i) < KEY_DIM ? mixed[token][KEY_DIM + key_of(i)] : 0.0f;
+        };
         Cells by_query = {};
         Cells by_key = {};
         float qq = 0;
@@ -176,7 +183,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MAX_TOKENS == 1 && THREADS
         for (int i = 0; i < LANE_VALUES; i++) {
             const int value = i * 32 + lane;
             if (value >= VALUE_DIM) break;
-            const float result = read[token][value] * inverse_rms * norm[i] * z[token][value] * sigmoid(z[token][value]);
+            const float result =
+                read[token][value] * inverse_rms * norm[i] * z[token][value] * sigmoid(z[token][value]);
             out[(row_of(token) * HEADS + head) * VALUE_DIM + value] = from_float<T>(result);
         }
     }

@@ -1,6 +1,6 @@
 // From a packed matrix (kernels/codes.py has the layout) to the A fragments of mma.m16n8k16.
 //
-// A warp takes a tile of 16 rows, a chunk of 128 inputs at a time, in four blocks of 32. Lane 4 g + t holds rows 2 g and
+// A warp takes a tile of 16 rows, a chunk of 128 inputs at a time, in four blocks of 32. Lane 4 g + t has rows 2 g and
 // 2 g + 1, and inputs 8 t to 8 t + 7 of each block. That is not the order in which mma counts either axis, but a dot
 // product does not mind as long as x has the same order, and so x and the codes both arrive in 16-byte loads.
 //
@@ -32,14 +32,22 @@ constexpr float PER_UNIT = 1 << UNIT_LOG2;
 constexpr u32 BOTH = 0x00010001u;
 constexpr u32 SIGNS = 0x80008000u;
 
-__device__ constexpr u32 power_of_two(int exponent) { return BOTH * (BF16 ? (127 + exponent) << 7 : (15 + exponent) << 10); }
+__device__ constexpr u32 power_of_two(int exponent) {
+    return BOTH * (BF16 ? (127 + exponent) << 7 : (15 + exponent) << 10);
+}
 
 // An integer in the low bits of a float is a subnormal. This lifts it to the unit: no conversion, no magic number.
 constexpr int INTEGER_LIFT = BF16 ? 127 : 15;
 
 // Two neighbouring weights or activations.
-template <class Number> struct PairOf { using Type = u32; };
-template <> struct PairOf<float32> { using Type = float2; };
+template <class Number>
+struct PairOf {
+    using Type = u32;
+};
+template <>
+struct PairOf<float32> {
+    using Type = float2;
+};
 using Pair = PairOf<T>::Type;
 using Octet = Vector<Pair, 4>;
 
@@ -151,7 +159,8 @@ struct TileReader {
         const size_t scale_block = ROW_BLOCK == 1 ? tile : tile * TILE_ROWS / ROW_BLOCK;
         codes = pinned(matrix.codes + size_t(tile) * ceil_div(inputs, CHUNK) * CHUNK_LOADS * 32 + lane);
         scales = pinned(matrix.scales + scale_block * groups * SCALE_ROWS + row % SCALE_ROWS);
-        if constexpr (HAS_ZEROS) zeros = pinned(matrix.zeros + size_t(tile) * ceil_div(groups * BITS, 8) * TILE_ROWS + row);
+        if constexpr (HAS_ZEROS)
+            zeros = pinned(matrix.zeros + size_t(tile) * ceil_div(groups * BITS, 8) * TILE_ROWS + row);
         if constexpr (HAS_G_IDX) {
 #pragma unroll
             for (int half = 0; half < 2; half++) {
@@ -186,24 +195,28 @@ struct TileReader {
         } else {
             raw.scales[0] = __ldg(static_cast<const u8*>(address));
         }
-        if (HAS_ZEROS && with_zeros) raw.zeros = __ldg(reinterpret_cast<const u16*>(zeros + group / (8 / BITS) * TILE_ROWS));
+        if (HAS_ZEROS && with_zeros)
+            raw.zeros = __ldg(reinterpret_cast<const u16*>(zeros + group / (8 / BITS) * TILE_ROWS));
         return raw;
     }
 
     __device__ Chunk load(u32 chunk) const {
         Chunk loaded;
 #pragma unroll
-        for (int i = 0; i < CHUNK_LOADS; i++) loaded.codes[i] = load_streaming(codes + (size_t(chunk) * CHUNK_LOADS + i) * 32);
+        for (int i = 0; i < CHUNK_LOADS; i++)
+            loaded.codes[i] = load_streaming(codes + (size_t(chunk) * CHUNK_LOADS + i) * 32);
         if constexpr (!PER_WEIGHT) {
 #pragma unroll
-            for (int i = 0; i < LANE_GROUPS; i++) loaded.groups[i] = load_group(group_at(chunk, i), i % ZERO_SHARERS == 0);
+            for (int i = 0; i < LANE_GROUPS; i++)
+                loaded.groups[i] = load_group(group_at(chunk, i), i % ZERO_SHARERS == 0);
         }
         return loaded;
     }
 
     __device__ static Group decode_group(const RawGroup& raw, u32 group) {
         Group decoded;
-        decoded.zeros = HAS_ZEROS ? raw.zeros >> group % (8 / BITS) * BITS & 0x0101 * ((1 << BITS) - 1) : 0x0101 << (BITS - 1);
+        decoded.zeros =
+            HAS_ZEROS ? raw.zeros >> group % (8 / BITS) * BITS & 0x0101 * ((1 << BITS) - 1) : 0x0101 << (BITS - 1);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int own = ROW_BLOCK == 1 ? half : 0;

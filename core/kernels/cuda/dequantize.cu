@@ -8,7 +8,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize(
     const int chunk = blockIdx.x * (THREADS / 32) + threadIdx.x / 32;
     if (chunk * CHUNK >= inputs) return;
     const int lane = threadIdx.x % 32;
-    const TileReader reader({codes, scales, zeros, g_idx, tables, table_rows, rows, inputs, groups}, first_tile + blockIdx.y);
+    const TileReader reader(
+        {codes, scales, zeros, g_idx, tables, table_rows, rows, inputs, groups}, first_tile + blockIdx.y);
     const Chunk loaded = reader.load(chunk);
     pdl_wait();
 #pragma unroll
@@ -19,7 +20,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) dequantize(
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int row = blockIdx.y * TILE_ROWS + lane / 4 * 2 + half;
-            if (row < out_rows && input < inputs) *reinterpret_cast<Octet*>(out + size_t(row) * stride + input) = weights[half];
+            if (row < out_rows && input < inputs)
+                *reinterpret_cast<Octet*>(out + size_t(row) * stride + input) = weights[half];
         }
     }
 }

@@ -72,3 +72,11 @@ class Kernel:
 @cache
 def kernel(name: str, device: torch.device, **constants: Any) -> Kernel:
     return Kernel(name, constants, device)
+
+
+def self_test(device: torch.device) -> None:
+    """Raises unless a kernel compiles, loads and computes."""
+    value = torch.ones(1, device=device)
+    kernel("self_test", device, THREADS=32, USE_PDL=False)((1, 1, 1), value=value)
+    if value.item() != 32:
+        raise RuntimeError("a test kernel gave a wrong sum")

@@ -4,14 +4,22 @@
 
 constexpr u32 FULL_WARP = 0xffffffffu;
 
-struct bfloat16 { u16 bits; };
-struct float16 { u16 bits; };
+struct bfloat16 {
+    u16 bits;
+};
+struct float16 {
+    u16 bits;
+};
 using float32 = float;
 // A scale of 2 ** (bits - 127).
-struct e8m0 { u8 bits; };
+struct e8m0 {
+    u8 bits;
+};
 
-template <class A, class B> constexpr bool is_same = false;
-template <class A> constexpr bool is_same<A, A> = true;
+template <class A, class B>
+constexpr bool is_same = false;
+template <class A>
+constexpr bool is_same<A, A> = true;
 
 template <class Element, int COUNT>
 struct alignas(sizeof(Element) * COUNT < 16 ? sizeof(Element) * COUNT : 16) Vector {

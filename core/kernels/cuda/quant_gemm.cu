@@ -29,6 +29,10 @@ constexpr float PER_SUM = SCALE_SUMS ? PER_UNIT : 1.0f;
 
 using Sums = float[TILES][TOKEN_TILES][4];
 
+// The staged activations, and after them the reduction.
+constexpr int REDUCTION_BYTES = (SUMMANDS - 1) * WARPS_N * sizeof(Sums) * 32;
+constexpr int SHARED_BYTES = REDUCTION_BYTES > Activations::SHARED_BYTES ? REDUCTION_BYTES : Activations::SHARED_BYTES;
+
 __device__ inline float gated(float gate, float value) {
     if constexpr (Activation::ACTIVATION == Activation::silu) {
         return gate * sigmoid(gate) * value;
@@ -106,7 +110,7 @@ __device__ inline void reduce(Sums& sums, int summand, int warp_n, float4* share
     if (summand > 0) {
 #pragma unroll
         for (int i = 0; i < FRAGMENTS; i++) {
-            const float(&own)[4] = sums[i / TOKEN_TILES][i % TOKEN_TILES];
+            const float (&own)[4] = sums[i / TOKEN_TILES][i % TOKEN_TILES];
             column[((summand - 1) * FRAGMENTS + i) * 32] = {own[0], own[1], own[2], own[3]};
         }
     }
@@ -114,7 +118,7 @@ __device__ inline void reduce(Sums& sums, int summand, int warp_n, float4* share
     if (summand > 0) return;
 #pragma unroll
     for (int i = 0; i < (SUMMANDS - 1) * FRAGMENTS; i++) {
-        float(&own)[4] = sums[i % FRAGMENTS / TOKEN_TILES][i % TOKEN_TILES];
+        float (&own)[4] = sums[i % FRAGMENTS / TOKEN_TILES][i % TOKEN_TILES];
         const float4 other = column[i * 32];
         own[0] += other.x;
         own[1] += other.y;
@@ -123,16 +127,15 @@ __device__ inline void reduce(Sums& sums, int summand, int warp_n, float4* share
     }
 }
 
-// x is [tokens or pairs, stride], and out [tokens or pairs, outputs], or with split-K that many float32 times over. An expert's number is its slot in the
-// matrix; the one after the last is the shared expert, which has a matrix of its own. UP marks the experts' first
-// product, which has a row of x for each token, and comes straight after the routing.
+// x is [tokens or pairs, stride], and out [tokens or pairs, outputs], or with split-K that many float32 times over. An
+// expert's number is its slot in the matrix; the one after the last is the shared expert, which has a matrix of its
+// own. UP marks the experts' first product, which has a row of x for each token, and comes straight after the routing.
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS > 1 ? MIN_BLOCKS : 1) quant_gemm(
     const uint4* codes, const SCALE_T* scales, const u8* zeros, const int* g_idx, const int* tables, int table_rows,
     int rows, int inputs, int groups, const uint4* shared_codes, const SCALE_T* shared_scales, const u8* shared_zeros,
     const BIAS_T* bias, const T* x, int stride, int tokens, void* out, int outputs, const int* expert_ids,
     const int* sorted_pairs, const float* topk_weights) {
-    constexpr int REDUCTION_BYTES = (SUMMANDS - 1) * WARPS_N * sizeof(Sums) * 32;
-    __shared__ float4 shared[(REDUCTION_BYTES > Activations::SHARED_BYTES ? REDUCTION_BYTES : Activations::SHARED_BYTES) / 16 + (SUMMANDS == 1 && X_STAGES == 0)];
+    __shared__ float4 shared[SHARED_BYTES > 0 ? SHARED_BYTES / 16 : 1];
     const int lane = threadIdx.x % 32;
     const u32 warp = warp_index();
     const int warp_n = warp % WARPS_N;
@@ -171,7 +174,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS > 1 ? MIN_BLOCK
     // An expert may start inside a tile. Tiles past its end repeat the last, and their outputs are dropped.
     const int skipped = first_row % TILE_ROWS;
     const int first_tile = (blockIdx.x * WARPS_N + warp_n) * (TILES / HALVES);
-    auto output_of = [&](int tile, int half) { return (first_tile + tile / HALVES) * TILE_ROWS + lane / 4 * 2 + half - skipped; };
+    auto output_of = [&](int tile, int half) {
+        return (first_tile + tile / HALVES) * TILE_ROWS + lane / 4 * 2 + half - skipped;
+    };
     TileReader readers[TILES];
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {
@@ -213,7 +218,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS > 1 ? MIN_BLOCK
             const int chunk = start + stage * WARPS_K + warp_k;
             if (chunk - (X_STAGES > 0 ? warp_k : 0) >= last) break;
             activations.next_step();
-            if (X_STAGES == 0 || WARPS_K == 1 || chunk < last) multiply_chunk(readers, ring[stage], chunk, activations, sums);
+            if (X_STAGES == 0 || WARPS_K == 1 || chunk < last)
+                multiply_chunk(readers, ring[stage], chunk, activations, sums);
             load(stage, chunk + STAGES * WARPS_K);
         }
     }

@@ -3,8 +3,8 @@
 #include "numeric.cuh"
 
 // sorted_pairs is [tiles, tile_pairs] and tile_experts is [tiles]. Both have -1 where they are empty.
-extern "C" __global__ void __launch_bounds__(THREADS) sort_pairs(
-    const int* topk_ids, int pairs, int tile_pairs, int tiles, int* sorted_pairs, int* tile_experts) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    sort_pairs(const int* topk_ids, int pairs, int tile_pairs, int tiles, int* sorted_pairs, int* tile_experts) {
     constexpr int LANE_EXPERTS = ceil_div(EXPERTS, 32);
     // Each expert's count, and later its next free place.
     __shared__ int cursors[LANE_EXPERTS * 32];

@@ -148,7 +148,7 @@ def _add_up(
 
 
 def add_up(parts: Tensor, dtype: torch.dtype, activation: Activation | None = None) -> Tensor:
-    """[rows, count, width] to [rows, width], and then any gated activation. Either of the first two may be outermost."""
+    """[rows, count, width] to [rows, width], then any gated activation. Either of the first two may be outermost."""
     rows, count, part_width = parts.shape
     width = part_width // 2 if activation else part_width
     out = parts.new_empty(rows, width, dtype=dtype)

@@ -84,6 +84,7 @@ def describe(x: Tensor, matrix: PackedMatrix, rows: int, activation: Activation 
         bits=matrix.bits,
         small_groups=matrix.group < CHUNK,
         slow=slow,
+        float32=x.dtype == torch.float32,
         multiprocessors=multiprocessors(x.device),
     )
 

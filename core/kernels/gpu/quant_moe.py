@@ -43,7 +43,6 @@ def mix_packed_experts(x: Tensor, experts: PackedExperts, topk_ids: Tensor, topk
     pairs = tokens * top_k
     up = describe(x, experts.up, experts.up.rows // experts.count, experts.activation)
     down = describe(x, experts.down, hidden, None)
-    slow = up.slow or down.slow
 
     # To combine a token's pairs, a block needs a warp for each.
     block_fits = top_k <= quant_tiles.resident_warps(down.least_registers(1))
@@ -57,7 +56,7 @@ def mix_packed_experts(x: Tensor, experts: PackedExperts, topk_ids: Tensor, topk
 
     # The thresholds are a factor of 4 apart, like the warm-up's prompts, which therefore compile each height.
     mean = ceil_div(pairs, experts.count)
-    tile_pairs = 8 if slow or mean <= 6 else 32 if mean <= 24 else 64
+    tile_pairs = 8 if up.float32 or mean <= 6 else 32 if mean <= 24 else 64
     sorted_pairs, tile_experts = sort_pairs(topk_ids, experts.count + (experts.shared_up is not None), tile_pairs)
     grouped = Routing("grouped", top_k, expert_ids=tile_experts, sorted_pairs=sorted_pairs, topk_weights=topk_weights)
     first = grouped._replace(up=True, shared=experts.shared_up)

@@ -40,6 +40,7 @@ class Problem(NamedTuple):
     bits: int
     small_groups: bool  # a chunk has several
     slow: bool  # float32, or a group for each weight
+    float32: bool  # its tokens are not staged in shared memory
     multiprocessors: int
 
     @property
@@ -81,8 +82,10 @@ def _one_wave(problem: Problem, products: int = 1, summed: int = 1) -> Tiling:
 
 @cache
 def dense_tiling(problem: Problem, tokens: int) -> Tiling:
-    if tokens <= NARROW_TOKENS or problem.slow:
+    if tokens <= NARROW_TOKENS or problem.float32:
         return _one_wave(problem)
+    if problem.slow:
+        return Tiling(32 if tokens <= 32 else 64, 1, 4, 1, 1, 3, 255)
     if tokens > 32:
         return Tiling(64, 2, 4, 1, 1, 3, 255)
     return Tiling(16 if tokens <= 16 else 32, 1, 4, 1, 1, 3, 96 if tokens <= 16 and problem.bits == 4 else 128)
@@ -112,4 +115,6 @@ def grouped_tiling(problem: Problem, tile_pairs: int) -> Tiling:
         warps_k = 4 if problem.inputs >= 8 * CHUNK else 2
         tiles = 1 if problem.slow else 2
         return Tiling(8, tiles, 4 // warps_k, warps_k, 1, 0, problem.least_registers(tiles))
+    if problem.slow:
+        return Tiling(tile_pairs, 1, 4, 1, 1, 3, 255)
     return Tiling(tile_pairs, 2, 4, 1, 1, 3, 168 if tile_pairs == 32 else 255)
