@@ -69,7 +69,7 @@ def test_no_kernel_compiles_in_a_request(tiny, family, quantize, tmp_path, monke
     options = [{}, {"temperature": 0.7, "top_p": 0.9}, {"temperature": 1, "top_k": 16, "presence_penalty": 1}]
     with launch(tiny(family), 1, "bfloat16", quantize=quantize) as model:
         compiled = cubins()
-        for length, sampling in zip((1, 2, 7, 15, 16, 17, 33, 64, 129, 300, 900), cycle(options)):
+        for length, sampling in zip((1, 2, 7, 15, 16, 17, 33, 64, 100, 129, 300, 900), cycle(options)):
             for streams in (1, 3, 4):
                 prompts = [random_prompt(length + each, streams) for each in range(streams)]
                 for generation in [model.complete(prompt, max_tokens=6, **sampling) for prompt in prompts]:

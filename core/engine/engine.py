@@ -22,8 +22,10 @@ from tplocal.core.messages import Assignment, Measure, Progress, Report, Step
 from tplocal.core.sampling import Sampling
 
 _PROGRESS_SECONDS = 0.1
-# One for each height of tile that the products have.
-_SHORT_PROMPTS = (768, 192, 48, 24, 12, 2, 1)
+# Between them, these meet each tiling of the products, with and without split-K.
+_SHORT_PROMPTS = (768, 192, 96, 48, 24, 12, 2, 1)
+# The same for a packed head, which has a row for each sequence.
+_BATCHES = (2, 12, 24)
 
 
 class Engine:
@@ -90,11 +92,12 @@ class Engine:
         """Run steps of every class of size, so that no kernel is first compiled in a request."""
         capacity = self.assignment.capacity
         every_feature = Sampling(top_k=2, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1})
+        batches = sorted({min(size, capacity.max_batch) for size in _BATCHES})
         steps = [
             (self.runner.padding_step(capacity.chunk_tokens, capacity.max_batch), every_feature),
             (self.runner.padding_step(capacity.chunk_tokens, 1), Sampling(temperature=0)),
             *((self.runner.padding_step(min(size, capacity.chunk_tokens), 1), Sampling()) for size in _SHORT_PROMPTS),
-            (self.runner.padding_step(min(2, capacity.max_batch), min(2, capacity.max_batch)), Sampling()),
+            *((self.runner.padding_step(size, size), Sampling()) for size in batches),
             *((self.runner.guessing_step(drafts), every_feature) for drafts in capacity.draft_lengths),
         ]
         captures = len(capacity.graph_batches) * (1 + bool(self.drafter)) + len(capacity.draft_lengths)

@@ -58,6 +58,7 @@ class Leader:
 
     def run(self) -> NoReturn:
         previous: _Queued | None = None
+        unsent: StepDone | None = None
         resting = True
         while True:
             commands = [self._launcher.receive()] if resting else []
@@ -65,12 +66,20 @@ class Leader:
                 self._obey(command)
             scheduled = self._scheduler.schedule()
             queued = self._queue(scheduled) if scheduled else None
+            if unsent:
+                self._launcher.send(unsent)
+                unsent = None
             # A GPU gets its next step before the last one is read back, so it never waits for Python.
             finished, previous = (previous, queued) if self._overlaps else (queued, None)
             resting = not (queued or finished)
             if finished or not queued:
                 outputs = self._scheduler.record(finished.scheduled, self._read(finished)) if finished else []
-                self._launcher.send(StepDone(outputs, self._scheduler.load()))
+                done = StepDone(outputs, self._scheduler.load())
+                # After guesses the GPU is idle, because its next step depends on them. That step goes first.
+                if self._overlaps and finished and finished.scheduled.step.guesses:
+                    unsent = done
+                    continue
+                self._launcher.send(done)
                 self._wait_for_grammars([output.id for output in outputs])
 
     def _wait_for_grammars(self, request_ids: list[int]) -> None:

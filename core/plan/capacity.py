@@ -20,7 +20,7 @@ READ_THREADS = 8
 REPACKING_THREADS = 3
 # The plain kernels decode this many packed weights at a time, and each loading thread repacks as many.
 DECODED_WEIGHTS = 2 * MIB
-# Up to this many rows, a packed product on a GPU is summed in parts, in float32.
+# Up to this many rows, a packed product on a GPU may be summed in parts, in float32.
 SPLIT_ROWS = 256
 # With more rows, it decodes this much of the matrix at a time.
 DECODED_BLOCK_BYTES = 64 * MIB

@@ -45,7 +45,7 @@ MODELS = {
     "Llama-3.1-8B": (LLAMA, ALL),
     "Qwen3.5-27B": (shape_config("Qwen3.5-27B"), ALL),
     "Qwen3.5-35B-A3B": (shape_config("Qwen3.5-35B-A3B"), ALL),
-    "gpt-oss-20b": (SHAPES["gpt-oss-20b"], ALONE),
+    "gpt-oss-20b": (SHAPES["gpt-oss-20b"], ["one stream", "4 drafts"]),
     "Llama-g32": (LLAMA | {"quantization_config": GPTQ | {"group_size": 32}}, ALONE),
     "Llama-desc_act": (LLAMA | {"quantization_config": GPTQ | {"desc_act": True}}, ALONE),
     "Qwen3.5-27B-quarter": (shape_config("Qwen3.5-27B") | QUARTER, ["one stream", "64k of history"]),

@@ -5,8 +5,8 @@ using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 
-// Programmatic dependent launch (PDL). Before `pdl_wait` a kernel writes nothing, and reads only what was complete
-// when the last product started its work: a product triggers after its own wait, and so is a fence.
+// Programmatic dependent launch (PDL). Before `pdl_wait` a kernel writes nothing, and reads only what earlier steps
+// left, or what was written before a fence. quant_gemm is one, because it triggers after its own wait.
 __device__ inline void pdl_wait() {
 #if USE_PDL
     // The loop almost never repeats. It ends the basic block: ptxas would otherwise move the wait above the prefetch.

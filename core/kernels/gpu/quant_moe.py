@@ -10,10 +10,11 @@ from tplocal.core.kernels.gpu.card import launch_options
 from tplocal.core.kernels.gpu.pointwise import add_up
 from tplocal.core.kernels.gpu.quant_gemm import Routing, describe, quant_gemm
 from tplocal.core.kernels.interface import PackedExperts
+from tplocal.core.plan.capacity import SAMPLING_ROWS
 from tplocal.core.units import ceil_div
 
 # A step that verifies the longest draft. Few of its pairs share an expert, and those find it in L2.
-_UNSORTED_TOKENS = 9
+_UNSORTED_TOKENS = SAMPLING_ROWS
 _SORT_THREADS = 1024
 
 
