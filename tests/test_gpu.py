@@ -57,9 +57,9 @@ def test_realistic_widths_and_a_prompt_of_several_chunks(tmp_path, tp, dtype):
         assert_matches_in_16_bits(model, tmp_path, getattr(torch, dtype), long_prompt=4500, device="cuda")
 
 
-@pytest.mark.parametrize("quantize", [None, "int4"])
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe"])
-def test_no_kernel_compiles_in_a_request(tiny, family, quantize, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe", "awq", "gptq-experts"])
+def test_no_kernel_compiles_in_a_request(tiny, quantised, name, tmp_path, monkeypatch):
+    packed = name not in TINY
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
@@ -67,7 +67,7 @@ def test_no_kernel_compiles_in_a_request(tiny, family, quantize, tmp_path, monke
         return {*tmp_path.rglob("*.cubin"), *tmp_path.glob("tplocal/kernels-*/*")}
 
     options = [{}, {"temperature": 0.7, "top_p": 0.9}, {"temperature": 1, "top_k": 16, "presence_penalty": 1}]
-    with launch(tiny(family), 1, "bfloat16", quantize=quantize) as model:
+    with launch(quantised(name)[0] if packed else tiny(name), 1, "bfloat16") as model:
         compiled = cubins()
         for length, sampling in zip((1, 2, 7, 15, 16, 17, 33, 64, 100, 129, 300, 900), cycle(options)):
             for streams in (1, 3, 4):
@@ -77,7 +77,7 @@ def test_no_kernel_compiles_in_a_request(tiny, family, quantize, tmp_path, monke
         model.complete([5] * 40, max_tokens=60, logit_bias={5: 100}).wait()
         assert model._session.requests.load.accepted > 30
     assert compiled
-    assert any(path.name.startswith("quant_gemm") for path in compiled) == bool(quantize)
+    assert any(path.name.startswith("quant_gemm") for path in compiled) == packed
     assert cubins() == compiled
 
 

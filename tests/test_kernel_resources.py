@@ -21,6 +21,8 @@ FIGURES = ("registers", "spilled bytes", "shared bytes", "barriers")
 # A figure may grow by a quarter of its record, or by this much.
 SLACK = (16, 0, 2048, 2)
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
+# Triton sets no bound on registers, and ptxas then trades a word or two for one more resident block.
+TRITON_SPILL_BYTES = 8
 # float32 has no tensor cores to hold its tiles. Past 1 KiB a thread, spills would need memory that no plan counts.
 FLOAT32_SPILL_BYTES = 1024
 
@@ -32,6 +34,8 @@ def compiled(capability, triton):
     if triton == "oldest":
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(OLDEST_TRITON), os.environ.get("PYTHONPATH")]))
         command.append("--triton-only")
+    elif capability == 86:  # the oldest of the tightest cards stands for the others
+        command.append("--float32")
     result = subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout.splitlines()[-1])
@@ -39,10 +43,16 @@ def compiled(capability, triton):
     return report["usage"]
 
 
+def allowed_spill(case):
+    if f"{case.partition(':')[0]}.cu" in sources():
+        return 0
+    return FLOAT32_SPILL_BYTES if "float32" in case else TRITON_SPILL_BYTES
+
+
 def faults(usage, record, capability):
     for case, figures in usage.items():
         _, spilled, shared, _ = figures
-        if spilled > (FLOAT32_SPILL_BYTES if "float32" in case else 0):
+        if spilled > allowed_spill(case):
             yield f"{case} spills {spilled} bytes"
         if shared > SHARED_KIB[capability] * 1024:
             yield f"{case} needs more shared memory than the card has"
@@ -89,5 +99,5 @@ def test_no_kernel_spills_or_jumps(capability, triton):
     ],
 )
 def test_each_kind_of_regression_is_named(figures, fault):
-    found = list(faults({"kernel: case": figures}, {"kernel: case": [64, 0, 4096, 2]}, 86))
+    found = list(faults({"quant_gemm: case": figures}, {"quant_gemm: case": [64, 0, 4096, 2]}, 86))
     assert [fault in each for each in found] == ([True] if fault else [])

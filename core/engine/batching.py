@@ -25,6 +25,9 @@ class Uploader:
         # torch keeps a pinned buffer alive until the copy that reads it has run.
         return torch.tensor(values, dtype=dtype, pin_memory=self.pinned_memory).to(self.device, non_blocking=True)
 
+    def into(self, target: Tensor, values: Sequence[object]) -> None:
+        target.copy_(torch.tensor(values, dtype=target.dtype, pin_memory=self.pinned_memory), non_blocking=True)
+
     def raw(self, data: bytes) -> Tensor:
         host = torch.frombuffer(bytearray(data), dtype=torch.uint8)
         return (host.pin_memory() if self.pinned_memory else host).to(self.device, non_blocking=True)
@@ -68,11 +71,17 @@ class BatchBuilder:
 
     def columns(self, pieces: list[Piece]) -> Tensor:
         """[3, rows or a few more]: the tokens, their positions and their slots."""
+        return self._upload(self._column_values(pieces))
+
+    def refill(self, columns: Tensor, pieces: list[Piece]) -> None:
+        self._upload.into(columns, self._column_values(pieces))
+
+    def _column_values(self, pieces: list[Piece]) -> list[list[int]]:
         tokens = [token for piece in pieces for token in piece.tokens]
         positions = [piece.start + index for piece in pieces for index in range(len(piece.tokens))]
         slots = [piece.slot for piece in pieces for _ in piece.tokens]
         spare = [0] * (round_up(len(tokens), _ALIGNED_INTS) - len(tokens))
-        return self._upload([tokens + spare, positions + spare, slots + spare])
+        return [tokens + spare, positions + spare, slots + spare]
 
     def batch(self, pieces: list[Piece], columns: Tensor) -> Batch:
         chunks = [len(piece.tokens) for piece in pieces if not piece.decodes]

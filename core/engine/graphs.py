@@ -45,6 +45,6 @@ class DecodeGraphs:
         drafts = pieces[0].drafts
         count = min(size for size, guesses in self._graphs if size >= len(pieces) and guesses == drafts)
         graph, columns = self._graphs[count, drafts]
-        columns.copy_(self._builder.columns(pieces + [self._builder.padding()] * (count - len(pieces))))
+        self._builder.refill(columns, pieces + [self._builder.padding()] * (count - len(pieces)))
         graph.replay()
         return self._logits[: len(pieces) + drafts]

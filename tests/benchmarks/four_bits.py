@@ -55,7 +55,8 @@ MODELS = {
 def measure(name, folder):
     config, workloads = MODELS[name]
     quantize = None if "quantization_config" in config else "int4"
-    settings = Settings(model=str(write_config(folder, config)), gpus=("0",), quantize=quantize)
+    context = max(32_768, *(WORKLOADS[label].prompt_tokens + USUAL.output_tokens for label in workloads))
+    settings = Settings(model=str(write_config(folder, config)), gpus=("0",), quantize=quantize, context=context)
     session, began = Session(settings, random_weights=True), time.monotonic()
     try:
         session.start()

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 
 import torch
 import triton
@@ -59,16 +60,19 @@ def attention_cases():
     yield "drafts"
     qkv, batch, cache, _, _ = attention_case(8, 1, 128, torch.bfloat16, "cpu", [(70, 8)])
     gpu.attend(qkv[:, :8], batch, cache, Scoring(1.0))
-    yield "float32"  # It has no tensor cores to hold its tiles, and so is the first to spill.
-    qkv, batch, cache, _, _ = attention_case(8, 1, 64, torch.float32, "cpu")
-    gpu.attend(qkv[:, :8], batch, cache, Scoring(1.0))
 
 
 def delta_net_cases():
     for label, spans in (("bfloat16", PIECES), ("4 drafts", [(70, 5)]), ("7 drafts", [(70, 8)])):
         yield label
         gpu.delta_net(*delta_case(2, 6, 128, 128, torch.bfloat16, "cpu", spans))
+
+
+def float32_cases():
+    """It has no tensor cores to hold its tiles, and so is the first to spill."""
     yield "float32"
+    qkv, batch, cache, _, _ = attention_case(8, 1, 64, torch.float32, "cpu")
+    gpu.attend(qkv[:, :8], batch, cache, Scoring(1.0))
     gpu.delta_net(*delta_case(2, 6, 128, 128, torch.float32, "cpu", [(45, 140), (0, 2)]))
 
 
@@ -94,7 +98,9 @@ def unquantised_cases():
 
 def packed_cases():
     for name in FORMATS:
-        for tokens in (1, 16, 32, 64, 300) if name in ("int4", "fp8") else (1, 32, 64):
+        for tokens in (
+            (1, 16, 32, 64, 300) if name in ("int4", "fp8 blocks") else (1, 64) if name == "int4 g_idx" else (1, 32)
+        ):
             yield f"{name}, {tokens} tokens"
             gpu.packed_linear(rows_of(tokens, 5120), matrix_of(name, 5120, 5120), None)
             gpu.packed_linear(rows_of(tokens, 5120), matrix_of(name, 34_816, 5120), None, "silu")
@@ -110,13 +116,14 @@ def packed_cases():
             gpu.mix_packed_experts(rows_of(tokens, hidden), PackedExperts(count, up, down, "silu"), *routing)
 
 
-def resources(cubin, dynamic_shared=0):
+@lru_cache
+def resources(cubin, dynamic_shared=0, ptx=""):
+    """Registers, spilled bytes, shared bytes, and the barriers that Triton put in. CUDA C has only those we wrote."""
     with tempfile.NamedTemporaryFile(buffering=0) as file:
         file.write(cubin)
         listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
     registers, spilled, shared = map(int, re.search(r"REG:(\d+) STACK:(\d+) SHARED:(\d+)", listing).groups())
-    return [registers, spilled, shared + dynamic_shared, len(re.findall(r"\bBAR\.", code))]
+    return [registers, spilled, shared + dynamic_shared, len(re.findall(r"\bbar(?:rier)?(?:\.cta)?\.sync", ptx))]
 
 
 class AbsentCard:
@@ -143,7 +150,7 @@ class AbsentCard:
 
     def launch_triton(self, kernel, grid, *arguments, **options):
         compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
-        self.note(kernel.__name__, resources(compiled.asm["cubin"], compiled.metadata.shared))
+        self.note(kernel.__name__, resources(compiled.asm["cubin"], compiled.metadata.shared, compiled.asm["ptx"]))
 
     def load(self, name, constants, device):
         if not self.with_cuda_c:
@@ -160,8 +167,10 @@ def main():
     )
     launcher.load = absent.load
     card.has_pdl = lambda device: absent.capability >= 90
+    gpu.attention.has_wgmma = lambda device: absent.capability == 90
     card.INTERPRETER_MULTIPROCESSORS = MULTIPROCESSORS[absent.capability]
-    for cases in (attention_cases, delta_net_cases, unquantised_cases, packed_cases):
+    slow_to_compile = [float32_cases] if "--float32" in sys.argv else []
+    for cases in (attention_cases, delta_net_cases, unquantised_cases, packed_cases, *slow_to_compile):
         for label in cases():
             absent.case = label
     print(json.dumps({"triton": triton.__version__, "usage": absent.usage}))

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tplocal.core.kernels.gpu.card import launch_options, multiprocessors, pdl_relay
+from tplocal.core.kernels.gpu.card import has_wgmma, launch_options, multiprocessors, pdl_relay
 from tplocal.core.kernels.gpu.fp8 import FP8_LIFT, fp8_unlifted
 from tplocal.core.kernels.interface import Batch, KvCache, Scoring
 from tplocal.core.scheduling.pages import PAGE_TOKENS
@@ -342,6 +342,7 @@ def attend(queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring, gate
         _attend_split[(rows // together, kv_heads, splits)](
             *(queries, cache.keys, cache.values, totals, statistics, *shared, splits, together),
             *(head_dim, dim_block, group_block, key_block, PAGE_TOKENS),
+            num_warps=8 if together > 1 and group_block * dim_block == _QUERY_TILE else 4,
             num_stages=max(1, 3 - fewer_stages),
             **launch_options(queries.device),
         )
@@ -370,8 +371,8 @@ def attend(queries: Tensor, batch: Batch, cache: KvCache, scoring: Scoring, gate
     if batch.longest_chunk:
         query_block = key_block if fewer_stages > 1 else 2 * key_block
         tiles = triton.cdiv(batch.longest_chunk, query_block)
-        if cache.key_exponents is not None:  # FP8 keys are decoded in registers, where 64 of them would spill
-            key_block = min(key_block, 32)
+        if cache.key_exponents is not None:  # FP8 keys are decoded in registers, where more of them would spill
+            key_block = min(key_block, 32 if has_wgmma(queries.device) else 16)
         _attend_chunk[(heads, tiles, len(batch.chunk_edges) - 1)](
             *(queries, cache.keys, cache.values, out, scoring.sinks, gates, batch.chunk_edges, *shared),
             *(head_dim, dim_block, query_block, key_block, PAGE_TOKENS),

@@ -24,6 +24,11 @@ def has_pdl(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
+def has_wgmma(device: torch.device) -> bool:
+    """Only Hopper's tensor cores read their operands from shared memory, which spares registers."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+
+
 @cache
 def launch_options(device: torch.device) -> dict[str, Any]:
     """For a kernel that calls `pdl_wait` or `pdl_relay`."""
