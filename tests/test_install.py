@@ -144,7 +144,7 @@ def test_doctor_gives_the_same_choice_as_a_command():
 
 @pytest.mark.parametrize(
     ("torch", "triton", "newer"),
-    [("2.11.0+cu130", "3.9.1", []), ("2.9.1", "3.10.0", ["triton 3.10.0"]), ("3.0.0a0", "3.6.0", ["torch 3.0.0a0"])],
+    [("2.11.0+cu130", "3.8.1", []), ("2.9.1", "3.10.0", ["triton 3.10.0"]), ("3.0.0a0", "3.6.0", ["torch 3.0.0a0"])],
 )
 def test_doctor_says_when_the_install_is_newer_than_what_was_tested(torch, triton, newer, tmp_path, monkeypatch):
     for name, version in (("torch", torch), ("triton", triton)):

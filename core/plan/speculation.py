@@ -15,9 +15,9 @@ _RECURRENT_LENGTHS = (2, 4)
 # Releases of one family pad the same tokenizer to different sizes.
 _MOST_PADDING = 1024
 # In plain steps: what a step with guesses costs to begin with, and what each guess adds.
-_DENSE, _PACKED, _ON_CPU, _PACKED_ON_CPU = (1.1, 0.01), (1.35, 0.01), (1.6, 0.1), (1.05, 0.02)
-# A further token brings experts of its own. On a GPU, several tokens must also be grouped by expert, packed or not.
-_EXPERTS, _EXPERTS_PER_GUESS_ON_CPU = (1.55, 0.2), 0.25
+_DENSE, _PACKED, _ON_CPU, _PACKED_ON_CPU = (1.1, 0.01), (1.12, 0.01), (1.6, 0.1), (1.05, 0.02)
+# A further token brings experts of its own. On a GPU, 16-bit ones must also be grouped by expert.
+_EXPERTS, _PACKED_EXPERTS, _EXPERTS_PER_GUESS_ON_CPU = (1.55, 0.2), (1.15, 0.22), 0.25
 _GOOD_CHANCE, _GOOD_GAIN = 0.8, 1.4
 
 
@@ -32,8 +32,10 @@ def draft_costs(
     model: ModelDescription, lengths: tuple[int, ...], on_gpu: bool, draft_share: float
 ) -> tuple[float, ...]:
     """`draft_share` is a draft model's step over the large one's. It reads every token, in a plain step too."""
-    if on_gpu:
-        base, each = _EXPERTS if model.has_experts else _PACKED if model.quantisation else _DENSE
+    if on_gpu and model.has_experts:
+        base, each = _PACKED_EXPERTS if model.quantisation else _EXPERTS
+    elif on_gpu:
+        base, each = _PACKED if model.quantisation else _DENSE
     else:
         base, each = _PACKED_ON_CPU if model.quantisation else _ON_CPU
         each += _EXPERTS_PER_GUESS_ON_CPU * model.has_experts
