@@ -57,7 +57,7 @@ def test_realistic_widths_and_a_prompt_of_several_chunks(tmp_path, tp, dtype):
         assert_matches_in_16_bits(model, tmp_path, getattr(torch, dtype), long_prompt=4500, device="cuda")
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe", "awq", "gptq-experts"])
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe", "gptq-desc-act", "gptq-experts"])
 def test_no_kernel_compiles_in_a_request(tiny, quantised, name, tmp_path, monkeypatch):
     packed = name not in TINY
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))

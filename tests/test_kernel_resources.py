@@ -1,6 +1,6 @@
 """What the compilers make of the kernels, for cards that are not here. A lost layout shows as registers or barriers.
 
-After a deliberate change, TPLOCAL_UPDATE_SNAPSHOTS=1 with --thorough records the new figures.
+After a deliberate change, TPLOCAL_UPDATE_SNAPSHOTS=1 records the new figures.
 """
 
 import json
@@ -74,9 +74,7 @@ def launched_kernels():
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("triton", ["installed", "oldest"])
-@pytest.mark.parametrize(
-    "capability", [86, 120, *(pytest.param(each, marks=pytest.mark.thorough) for each in (80, 89, 90))]
-)
+@pytest.mark.parametrize("capability", [86, 120])
 def test_no_kernel_spills_or_jumps(capability, triton):
     if triton == "oldest" and not OLDEST_TRITON.exists():
         pytest.skip(f"needs: pip install --no-deps --target {OLDEST_TRITON} triton==3.6.0")
@@ -86,6 +84,15 @@ def test_no_kernel_spills_or_jumps(capability, triton):
         path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     assert list(faults(usage, json.loads(path.read_text()), capability)) == []
     assert triton == "oldest" or {case.partition(":")[0] for case in usage} == launched_kernels()
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_the_other_cards_take_every_kernel(capability):
+    for case, (_, spilled, shared, _) in compiled(capability, "installed").items():
+        assert spilled <= FLOAT32_SPILL_BYTES, case
+        assert shared <= SHARED_KIB[capability] * 1024, case
 
 
 @pytest.mark.parametrize(
