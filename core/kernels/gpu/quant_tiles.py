@@ -15,6 +15,8 @@ NARROW_TOKENS = 8
 _AMPLE_REGISTERS = 128
 # A split of the inputs must outweigh its partial sums.
 _LEAST_SPLIT_CHUNKS = 4
+# A token and four drafts.
+_USUAL_VERIFIED_TOKENS = 5
 
 
 class Tiling(NamedTuple):
@@ -72,7 +74,9 @@ def _one_wave(problem: Problem, products: int = 1, summed: int = 1) -> Tiling:
     resident = ceil_div(products * ceil_div(problem.rows, tiles * TILE_ROWS), problem.multiprocessors)
     room = resident_warps(least) // (summed * resident)
     chunks = ceil_div(problem.inputs, CHUNK)
-    most = max(1, min(room if room * summed >= 2 else 4 // summed, 16, chunks // 2))
+    # Where not even two warps a block fit one wave, there will be several, of blocks of four.
+    wanted = room if room * summed >= 2 else 4 // summed
+    most = max(1, min(wanted, 16, chunks // 2))
     warps_k = ceil_div(chunks, ceil_div(chunks, most))  # the fewest that need no further step
     spare = 512 // ceil_div(warps_k * summed * resident, 4) // 8 * 8
     registers = max(least, min(spare, _AMPLE_REGISTERS))
@@ -105,7 +109,7 @@ def split_k(problem: Problem, tiling: Tiling, tokens: int) -> int:
 @cache
 def pair_tiling(problem: Problem, tokens: int, top_k: int, combines: bool) -> Tiling:
     """For experts whose pairs are not sorted. All drafts share one tiling, so that the warm-up has compiled it."""
-    tokens = 1 if tokens == 1 else 5
+    tokens = 1 if tokens == 1 else _USUAL_VERIFIED_TOKENS
     return _one_wave(problem, tokens, summed=top_k) if combines else _one_wave(problem, tokens * top_k)
 
 
