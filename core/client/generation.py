@@ -20,6 +20,8 @@ class Generation:
     ) -> None:
         self.prompt_tokens = prompt_tokens
         self.cached_tokens = 0
+        self.draft_tokens = 0  # proposed by speculation
+        self.accepted_draft_tokens = 0
         self.tokens: list[int] = []  # a stop token is among them, but not in the text
         self.choices: list[SampledToken] = []  # the same, with any logprobs
         self.prompt_scores: list[SampledToken] = []

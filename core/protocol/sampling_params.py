@@ -29,6 +29,8 @@ class SamplingParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     max_tokens: Annotated[int, Meta(ge=1, le=_LARGEST_COUNT)] | None = None
     stop: Annotated[tuple[_StopString, ...], Meta(max_length=64)] = ()
+    stop_token_ids: Annotated[tuple[_Token, ...], Meta(max_length=256)] = ()
+    min_tokens: Annotated[int, Meta(ge=0, le=_LARGEST_COUNT)] = 0  # nothing stops the answer before it has so many
     ignore_eos: bool = False
     logit_bias: Annotated[dict[_Token, _Bias], Meta(max_length=4096)] | None = None
     # How many of the likeliest tokens to report beside each generated token, and beside each token of the prompt.

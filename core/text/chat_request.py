@@ -17,6 +17,10 @@ class ChatRequest:
     required_tools: Sequence[str] = ()  # the answer must call one of these
     parallel_tool_calls: bool = True
     json_schema: Mapping[str, Any] | None = None  # the answer must be JSON of this shape
+    regex: str | None = None  # the answer must match this
+    grammar: str | None = None  # the answer must follow this grammar, in Lark or GBNF
+    reasoning_effort: str | None = None  # as the client names it, from "none" to "max"
+    thinking_budget: int | None = None  # the reasoning is closed after so many tokens
     answer_prefix: str = ""  # the answer continues this text (Anthropic's "prefill")
     template_variables: Mapping[str, Any] = field(default_factory=dict)
 
