@@ -10,7 +10,17 @@ import msgspec
 
 from tplocal.app.instance.chat import serve_chat
 from tplocal.app.instance.monitor import Monitor
-from tplocal.app.instance.protocol import Describe, InstanceRequest, StartChat, Status, Stop, Update, Watch
+from tplocal.app.instance.protocol import (
+    ApiAccess,
+    Describe,
+    GetApiAccess,
+    InstanceRequest,
+    StartChat,
+    Status,
+    Stop,
+    Update,
+    Watch,
+)
 from tplocal.app.instance.registry import Registration
 from tplocal.core.client.session import Session
 from tplocal.core.errors import Problem, TplocalError
@@ -97,6 +107,8 @@ class Instance:
                     self._send_updates(channel)
                 case StartChat():
                     serve_chat(self.session, request, channel)
+                case GetApiAccess():
+                    channel.send(ApiAccess(self.session.settings.served_name, self.session.settings.api_key))
                 case Stop():
                     self.session.stop()
                     channel.send(Update(self.status()))

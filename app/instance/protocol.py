@@ -35,7 +35,11 @@ class Stop(Struct, tag=True):
     """Gets one `Update`, when no rank is left."""
 
 
-InstanceRequest = Describe | Watch | StartChat | Stop
+class GetApiAccess(Struct, tag=True):
+    """Gets one `ApiAccess`. The key is no part of `Status`, so that nothing that shows a status can show it."""
+
+
+InstanceRequest = Describe | Watch | StartChat | Stop | GetApiAccess
 
 
 class Transfer(Struct, frozen=True):
@@ -106,4 +110,9 @@ class ChatDone(Struct, tag="Answered"):
     problem: Problem | None = None
 
 
-InstanceResponse = Update | ChatDelta | ChatDone
+class ApiAccess(Struct, tag=True):
+    served_name: str
+    api_key: str | None = None
+
+
+InstanceResponse = Update | ChatDelta | ChatDone | ApiAccess
