@@ -88,15 +88,16 @@ class EngineClient:
             sampling_params=sampling,
             seed=secrets.randbits(63) if sampling.seed is None else sampling.seed,
             max_tokens=min(sampling.max_tokens or room, room),
-            # Once a grammar is complete it allows nothing but a stop token.
-            stop_tokens=frozenset() if sampling.ignore_eos and not grammar else self.codec.stop_tokens,
+            stop_tokens=self._stop_tokens(sampling, grammar),
             grammar_bitmask=self._bitmask(grammar) if grammar else None,
             stable_prefix_len=stable_prefix_len,
             fixed_num_draft_tokens=fixed_num_draft_tokens,
         )
         detokenizer = IncrementalDetokenizer(self.codec.decode, prompt[-_PRECEDING_TOKENS:] if continues else ())
         stops = StopChecker(() if grammar else sampling.stop)  # a stop string would cut off what the grammar promises
-        generation = Generation(len(prompt), detokenizer, stops, partial(self._release, request.id))
+        generation = Generation(
+            len(prompt), detokenizer, stops, partial(self._release, request.id), sampling.min_tokens
+        )
         with self._lock:
             self._require_rank0().send(request)
             self._open[request.id] = generation
@@ -179,9 +180,17 @@ class EngineClient:
     def _validate(self, prompt: list[int], sampling: SamplingParams) -> None:
         self.check_prompt(prompt)
         self.check_tokens(sampling.logit_bias or (), "logit_bias")
+        self.check_tokens(sampling.stop_token_ids, "stop_token_ids")
+        if sampling.max_tokens and sampling.min_tokens > sampling.max_tokens:
+            raise InputError(f"min_tokens is {sampling.min_tokens}, but max_tokens is only {sampling.max_tokens}.")
         if sampling.prompt_logprobs is not None and not self.plan.checkpoint.model.gives_prompt_logprobs:
             message = "The compatibility runner gives no logprobs for the prompt, which echo asks for."
             raise InputError(message, code="unsupported_parameter")
+
+    def _stop_tokens(self, sampling: SamplingParams, grammar: "GrammarMatcher | None") -> frozenset[int]:
+        if grammar:  # once it is complete it allows nothing but one of these, and no other may cut it off
+            return self.codec.stop_tokens
+        return frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else self.codec.stop_tokens)
 
     def _bitmask(self, grammar: "GrammarMatcher") -> bytes:
         # A model's vocabulary is often padded beyond its tokenizer's.

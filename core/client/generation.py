@@ -16,7 +16,12 @@ class Generation:
     """Iterating gives the text in pieces; a slow reader gets larger ones. Leaving the loop cancels."""
 
     def __init__(
-        self, prompt_tokens: int, detokenizer: IncrementalDetokenizer, stops: StopChecker, release: Callable[[], None]
+        self,
+        prompt_tokens: int,
+        detokenizer: IncrementalDetokenizer,
+        stops: StopChecker,
+        release: Callable[[], None],
+        min_tokens: int = 0,
     ) -> None:
         self.prompt_tokens = prompt_tokens
         self.cached_tokens = 0
@@ -28,6 +33,7 @@ class Generation:
         self.finish_reason: FinishReason | None = None
         self._detokenizer = detokenizer
         self._stops = stops
+        self._min_tokens = min_tokens  # a stop string among so many first tokens is text
         self._release = release
         self._deltas: list[str] = []
         self._failure: TplocalError | None = None
@@ -126,13 +132,17 @@ class Generation:
                 self._first_at = self._last_at
                 self.cached_tokens = output.num_cached_tokens
                 self.prompt_scores = output.prompt_logprobs or []
+            self.draft_tokens += output.num_drafted
+            self.accepted_draft_tokens += output.num_accepted
             self.tokens.append(output.sampled.token)
             self.choices.append(output.sampled)
             text = "" if output.finish == "stop" else self._detokenizer.push(output.sampled.token)
             if output.finish:
-                text = self._stops.push(text + self._detokenizer.flush()) + self._stops.flush()
-            else:
+                text += self._detokenizer.flush()
+            if len(self.tokens) > self._min_tokens:
                 text = self._stops.push(text)
+            if output.finish:
+                text += self._stops.flush()
             if text:
                 self._deltas.append(text)
             finish = "stop" if self._stops.stopped else output.finish

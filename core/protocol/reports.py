@@ -28,6 +28,9 @@ class RequestOutput(Struct, array_like=True):
     finish: FinishReason | None
     num_cached_tokens: int
     prompt_logprobs: list[SampledToken] | None = None  # in the first output: one for each prompt token but the first
+    # In the first output of a step that verified draft tokens.
+    num_drafted: int = 0
+    num_accepted: int = 0
 
 
 class SchedulerStats(Struct, frozen=True, array_like=True):

@@ -14,6 +14,8 @@ class Request(Struct, tag=True):
     stop_tokens: frozenset[int]
     # For the first token. A request that has this waits for a `GrammarBitmask` after each.
     grammar_bitmask: bytes | None = None
+    # For a thinking budget: with so many output tokens, a request without a grammar starts to wait for bitmasks.
+    constrained_from: int | None = None
     stable_prefix_len: int = 0  # a chat's next question will follow on so many tokens of the prompt; 0 if unknown
     # For the bench: each step verifies so many draft tokens, arbitrary ones without a draft model.
     fixed_num_draft_tokens: int | None = None
@@ -23,7 +25,7 @@ class GrammarBitmask(Struct, tag=True):
     """The tokens that a grammar allows next: a bit for each, the lowest first."""
 
     id: int
-    bitmask: bytes
+    bitmask: bytes | None  # None lifts the constraint for good
 
 
 class Abort(Struct, tag=True):

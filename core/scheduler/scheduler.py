@@ -69,9 +69,11 @@ class Scheduler:
         if sequence := self._sequences.get(request_id):
             self._finish(sequence)
 
-    def set_grammar_bitmask(self, request_id: int, bitmask: bytes) -> None:
+    def set_grammar_bitmask(self, request_id: int, bitmask: bytes | None) -> None:
         if sequence := self._sequences.get(request_id):
             sequence.grammar_bitmask = bitmask
+            if bitmask is None:
+                sequence.constrained_from = None
 
     def awaits_grammar(self, request_id: int) -> bool:
         return request_id in self._sequences and self._sequences[request_id].awaits_grammar
@@ -126,8 +128,10 @@ class Scheduler:
         if len(self._running) != 1 or self._waiting:
             return 0
         [sequence] = self._running
-        decoding = sequence.num_uncomputed_tokens == 1 and sequence.num_output_tokens > 0
-        return sequence.spec_decode.num_draft_tokens(sequence.token_ids) if decoding else 0
+        if sequence.num_uncomputed_tokens != 1 or not sequence.num_output_tokens:
+            return 0
+        # The launcher says what a grammar allows only once it has the token before, so drafts stop short of that.
+        return sequence.spec_decode.num_draft_tokens(sequence.token_ids, sequence.num_unconstrained_tokens)
 
     def _admit_next(self) -> bool:
         if not self._waiting or not self._free_slots:
@@ -208,6 +212,8 @@ class Scheduler:
             sequence.spec_decode.acceptance.record(len(draft_token_ids), num_accepted)
             self._num_drafted += len(draft_token_ids)
             self._num_accepted += num_accepted
+            outputs[0].num_drafted = len(draft_token_ids)
+            outputs[0].num_accepted = num_accepted
         if outputs[-1].finish:
             self._finish(sequence)
         if outputs[-1].finish == "error":

@@ -16,6 +16,8 @@ class Sequence:
         self.num_cached_tokens: int | None = None  # the prefix cache hit, settled at the first admission
         self.finished = False
         self.grammar_bitmask = request.grammar_bitmask  # used up by the step that samples
+        # The number of output tokens from which each needs a bitmask.
+        self.constrained_from = request.constrained_from if request.grammar_bitmask is None else 0
         self.prompt_logprobs: list[SampledToken] = []
 
         # Valid while the sequence runs.
@@ -45,8 +47,17 @@ class Sequence:
         return min(self.num_computed_tokens, len(self.token_ids)) // PAGE_TOKENS
 
     @property
+    def num_unconstrained_tokens(self) -> int:
+        """How many more tokens it may sample without a bitmask."""
+        limit = self.request.max_tokens
+        if self.constrained_from is not None:
+            limit = min(limit, self.constrained_from)
+        return limit - self.num_output_tokens
+
+    @property
     def awaits_grammar(self) -> bool:
-        return self.request.grammar_bitmask is not None and self.grammar_bitmask is None
+        constrained = self.constrained_from is not None and self.num_output_tokens >= self.constrained_from
+        return constrained and self.grammar_bitmask is None
 
     @property
     def missing_prompt_logprobs(self) -> range:

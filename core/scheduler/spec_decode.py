@@ -102,15 +102,13 @@ class SpecDecodeState:
         self.ngrams = NgramLookup()
         self.acceptance = _DraftModelAcceptance() if scheduler_config.has_draft_model else self.ngrams
 
-    def num_draft_tokens(self, token_ids: list[int]) -> int:
-        """The draft length with the highest expected speed-up, which may be 0."""
+    def num_draft_tokens(self, token_ids: list[int], room: int) -> int:
+        """The draft length with the highest expected speed-up, which may be 0. A step may give `room` tokens."""
         request = self._request
-        room = len(request.prompt) + request.max_tokens - len(token_ids)
         lengths = [length for length in self._costs if length < room]
         if request.fixed_num_draft_tokens is not None:
             return request.fixed_num_draft_tokens if request.fixed_num_draft_tokens in lengths else 0
-        # The launcher says what a grammar allows only once it has the token before.
-        if not lengths or request.grammar_bitmask is not None:
+        if not lengths:
             return 0
         self.acceptance.update(token_ids)
         accepted = list(islice(accumulate(self.acceptance.acceptance_rates(), mul), max(lengths)))

@@ -33,16 +33,33 @@ class SamplingRow:
     seed: int
     position: int
     grammar_bitmask: bytes | None = None
+    # For `min_tokens`: up to that position, these are never sampled.
+    stop_tokens: frozenset[int] = frozenset()
+    min_position: int = 0
 
     @classmethod
     def of(cls, sequence: Sequence, grammar_bitmask: bytes | None = None) -> "SamplingRow":
         request = sequence.request
-        return cls(request.sampling_params, sequence.slot, request.seed, sequence.num_tokens, grammar_bitmask)
+        return cls(
+            sampling_params=request.sampling_params,
+            slot=sequence.slot,
+            seed=request.seed,
+            position=sequence.num_tokens,
+            grammar_bitmask=grammar_bitmask,
+            stop_tokens=request.stop_tokens,
+            min_position=len(request.prompt) + request.sampling_params.min_tokens,
+        )
+
+    @property
+    def suppressed_tokens(self) -> frozenset[int]:
+        """A grammar that is complete allows only a stop token, so it overrides `min_tokens`."""
+        return self.stop_tokens if self.position <= self.min_position and not self.grammar_bitmask else frozenset()
 
     @property
     def needs_processing(self) -> bool:
         sampling = self.sampling_params
-        return bool(sampling.penalised or sampling.logit_bias or self.grammar_bitmask or sampling.top_k > _SMALL_TOP_K)
+        masked = self.grammar_bitmask or self.suppressed_tokens
+        return bool(masked or sampling.penalised or sampling.logit_bias or sampling.top_k > _SMALL_TOP_K)
 
     def kernel_params(self, vocab_size: int) -> SampleParams:
         sampling = self.sampling_params
@@ -110,13 +127,13 @@ class Sampler:
     ) -> Tensor:
         logits = logits.to(torch.float32, copy=True)
         if not any(row.sampling_params.penalised for row in rows):
-            return self.sample_unprocessed(self._apply_bias_and_grammar(logits, rows), rows)
+            return self.sample_unprocessed(self._apply_bias_and_masks(logits, rows), rows)
         slots = self.copier.to_device([row.slot for row in rows], torch.int64)
         counts = self._token_counts.index_select(0, slots)
         for index, draft_token_id in enumerate(draft_token_ids):
             counts[index + 1 :, draft_token_id] += _GENERATED
         logits = self._apply_penalties(logits, counts, rows)
-        token_ids = self.sample_unprocessed(self._apply_bias_and_grammar(logits, rows), rows)
+        token_ids = self.sample_unprocessed(self._apply_bias_and_masks(logits, rows), rows)
         added = torch.full_like(token_ids, _GENERATED)
         if draft_token_ids:  # a token counts only if every draft token before it was accepted
             added[1:] *= (token_ids[:-1] == self.copier.to_device(draft_token_ids)).cumprod(0, dtype=torch.int32)
@@ -132,12 +149,15 @@ class Sampler:
         generated = counts // _GENERATED
         return logits.sub_(presence * (generated > 0)).sub_(frequency * generated)
 
-    def _apply_bias_and_grammar(self, logits: Tensor, rows: list[SamplingRow]) -> Tensor:
+    def _apply_bias_and_masks(self, logits: Tensor, rows: list[SamplingRow]) -> Tensor:
         for own, row in zip(logits, rows, strict=True):
             if bias := row.sampling_params.logit_bias:
                 own.index_add_(
                     0, self.copier.to_device(list(bias)), self.copier.to_device(list(bias.values()), torch.float32)
                 )
+            # A config may name a stop token that the model does not have.
+            if suppressed := [token_id for token_id in row.suppressed_tokens if token_id < len(own)]:
+                own.index_fill_(0, self.copier.to_device(suppressed, torch.int64), -torch.inf)
             if row.grammar_bitmask:
                 forbidden = (self.copier.bytes_to_device(row.grammar_bitmask)[:, None] & self._bits) == 0
                 own.masked_fill_(forbidden.view(-1)[: len(own)], -torch.inf)

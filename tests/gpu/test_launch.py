@@ -85,6 +85,7 @@ def test_no_kernel_compiles_in_a_request(tiny, quantised, name, tmp_path, monkey
                     generation.wait()
         model.complete([5] * 40, max_tokens=60, logit_bias={5: 100}).wait()
         assert model._session.engine_client.stats.accepted > 30
+        assert len(model.complete([5], logit_bias={7: 100}, stop_token_ids=[7], min_tokens=9).wait().tokens) == 10
     assert compiled
     assert any(path.name.startswith("quant_gemm") for path in compiled) == packed
     assert cubins() == compiled

@@ -12,7 +12,7 @@ from support.shards import cpu_plan
 from tplocal.core.launch.spawn import worker_config_of
 from tplocal.core.protocol.channel import Channel
 from tplocal.core.protocol.reports import Report
-from tplocal.core.protocol.requests import Abort, EngineCommand, Request
+from tplocal.core.protocol.requests import Abort, EngineCommand, GrammarBitmask, Request
 from tplocal.core.protocol.sampling_params import SamplingParams
 from tplocal.core.protocol.steps import LAST_SAMPLED
 from tplocal.core.worker.engine_core import EngineCore
@@ -123,3 +123,27 @@ def test_verifying_steps_wait_for_the_step_before_them(tiny, start):
     assert len(engine.outputs[0]) == 24
     assert_matches(tiny("qwen3_5"), prompt, engine.outputs[0])
     assert engine.stats.drafted > 30
+
+
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_no_stop_token_comes_before_min_tokens(tiny, start, drafts):
+    engine = start(cpu_plan(tiny()), True)
+    eager_to_stop = SamplingParams(temperature=0, logit_bias={0: 100}, min_tokens=7)
+    engine.launcher.send(Request(0, [3, 4], eager_to_stop, 0, 20, frozenset([0, 10**6]), fixed_num_draft_tokens=drafts))
+    engine.drain()
+    assert [output.finish for output in engine.outputs[0]] == [None] * 7 + ["stop"]
+    assert sum(output.num_drafted for output in engine.outputs[0]) == engine.stats.drafted >= drafts
+
+
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_a_request_pauses_where_its_constraint_begins_and_runs_on_once_it_is_lifted(tiny, start, drafts):
+    engine = start(cpu_plan(tiny()), True)
+    engine.launcher.send(Request(0, [3, 4], GREEDY, 0, 12, frozenset(), None, 6, fixed_num_draft_tokens=drafts))
+    engine.drain()
+    assert len(engine.outputs[0]) == 6
+    engine.launcher.send(GrammarBitmask(0, (1 << 77).to_bytes(1024, "little")))
+    engine.drain()
+    assert [output.sampled.token for output in engine.outputs[0][6:]] == [77]
+    engine.launcher.send(GrammarBitmask(0, None))
+    engine.drain()
+    assert len(engine.outputs[0]) == 12
