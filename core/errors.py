@@ -72,6 +72,15 @@ class InputError(TplocalError):
     exit_status = 2
 
 
+class ContextOverflowError(InputError):
+    """A prompt leaves no room for an answer. `prompt_tokens` is an estimate if the text was not read to its end."""
+
+    def __init__(self, message: str, remedy: str, *, prompt_tokens: int, context: int) -> None:
+        super().__init__(message, remedy, code="context_length_exceeded")
+        self.prompt_tokens = prompt_tokens
+        self.context = context
+
+
 class MachineError(TplocalError):
     """The model does not fit this machine, or the machine failed a check."""
 
