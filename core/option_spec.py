@@ -4,6 +4,7 @@ A parser takes a value as the command line, TOML or Python gives it. It refuses 
 of a sentence, such as "it must be true or false", to which the caller adds the flag, or the file and line.
 """
 
+import json
 import math
 import os
 import re
@@ -17,7 +18,7 @@ from tplocal.core.errors import InputError
 from tplocal.core.units import parse_seconds, parse_tokens
 
 # In the order in which the terminal app's form shows them.
-FormGroup = Literal["everyday", "memory", "speculation", "limits", "api", "naming", "advanced", "testing"]
+FormGroup = Literal["everyday", "memory", "speculation", "limits", "requests", "api", "naming", "advanced", "testing"]
 Completion = Literal["devices", "models", "interfaces"]
 
 
@@ -55,6 +56,8 @@ class OptionSpec(Struct, frozen=True):
     path: bool = False  # may name a file, which a profile stores as an absolute path
     secret: bool = False  # never echoed, and makes a profile private
     api_server: bool = False  # a change needs a new API server, which otherwise outlives a relaunch
+    several: bool = False  # the flag takes one or more words
+    request_default: bool = False  # applies to each request that does not give its own, so it is no part of a launch
     # These two come from the field of `Settings`.
     name: str = ""
     default: object = None
@@ -83,6 +86,8 @@ class OptionSpec(Struct, frozen=True):
 
     def as_text(self, value: object) -> str:
         """The inverse of `read`."""
+        if isinstance(value, tuple) and self.several:
+            return json.dumps(value, ensure_ascii=False)
         if isinstance(value, tuple):
             return ",".join(map(self.as_text, value))
         if isinstance(value, float):
@@ -99,9 +104,10 @@ def _word(value: object) -> str:
 
 
 class Choice:
-    """Parses one of a few words, in any letter case. The word `none` gives None."""
+    """Parses one of a few words, in any letter case. The word `unset` gives None."""
 
-    def __init__(self, *words: str, synonyms: Mapping[str, str] | None = None) -> None:
+    def __init__(self, *words: str, synonyms: Mapping[str, str] | None = None, unset: str = "none") -> None:
+        self._unset = unset
         self.words = words
         self._synonyms = synonyms or {}
 
@@ -109,7 +115,7 @@ class Choice:
         word = self._synonyms.get(_word(value), _word(value))
         if word not in self.words:
             raise ValueError(f"use {', '.join(self.words[:-1])} or {self.words[-1]}")
-        return None if word == "none" else word
+        return None if word == self._unset else word
 
 
 class WholeNumber:
@@ -121,9 +127,23 @@ class WholeNumber:
 
     def __call__(self, value: object) -> int:
         text = str(value).strip().removesuffix(".0")
-        if not (text.isdecimal() and self._low <= int(text) <= self._high):
+        if not (text.removeprefix("-").isdecimal() and self._low <= int(text) <= self._high):
             raise ValueError(f"it must be a whole number from {self._low} to {self._high}")
         return int(text)
+
+
+class Number:
+    """Parses a real number within inclusive bounds."""
+
+    def __init__(self, low: float, high: float) -> None:
+        self._low = low
+        self._high = high
+
+    def __call__(self, value: object) -> float:
+        with suppress(ValueError):
+            if self._low <= (number := float(str(value))) <= self._high:
+                return number
+        raise ValueError(f"it must be a number from {self._low:g} to {self._high:g}")
 
 
 ON_OFF = dict.fromkeys(("true", "yes", "on", "1"), "on") | dict.fromkeys(("false", "no", "off", "0"), "off")
@@ -146,6 +166,18 @@ def parse_text(value: object) -> str:
 def parse_text_or_none(value: object) -> str | None:
     text = parse_text(value)
     return None if text.lower() == "none" else text
+
+
+def parse_names(value: object) -> str | tuple[str, ...]:
+    """Text is one name, whatever commas or spaces it has. Several are a list, or the JSON of one."""
+    if isinstance(value, str) and value.lstrip().startswith('["'):
+        try:
+            value = json.loads(value)
+        except ValueError:
+            raise ValueError('several names are written as ["a", "b"]') from None
+    entries = value if isinstance(value, list | tuple) and value else [value]
+    names = tuple(dict.fromkeys(map(parse_text, entries)))
+    return names if len(names) > 1 else names[0]
 
 
 def parse_template(value: object) -> str:

@@ -6,7 +6,7 @@ are all derived from `OPTIONS`, so a new option is one new field here.
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, get_type_hints
 
 from msgspec import Struct
@@ -14,7 +14,7 @@ from msgspec.structs import asdict, replace
 
 from tplocal.core import option_spec as values
 from tplocal.core.errors import Fix, InputError
-from tplocal.core.option_spec import Choice, FormField, OptionSpec, VllmFlag, WholeNumber
+from tplocal.core.option_spec import Choice, FormField, Number, OptionSpec, VllmFlag, WholeNumber
 from tplocal.core.option_spec import flag_of as flag_of
 
 Dtype = Literal["bfloat16", "float16", "float32"]
@@ -22,6 +22,9 @@ DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
 MAX_RANKS = 64
 MAX_BATCH = 256
 
+_EFFORTS = Choice(
+    "auto", "none", "minimal", "low", "medium", "high", "xhigh", "max", synonyms={"off": "none"}, unset="auto"
+)
 _DTYPE_SYNONYMS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 
 
@@ -31,6 +34,12 @@ def _vllm_max_num_seqs(value: str) -> str:
 
 def _vllm_kv_cache_dtype(value: str) -> str:
     return "fp8" if value == "fp8_e4m3" else value
+
+
+def _request_default(parse: Callable[[object], object], metavar: str, label: str, meaning: str) -> OptionSpec:
+    """A sampling option's bounds are those of `SamplingParams`."""
+    form = FormField("requests", label, meaning, "the model's")
+    return OptionSpec(parse, metavar, f"{meaning} For requests that give none.", form, auto=True, request_default=True)
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -194,6 +203,27 @@ class Settings(Struct, frozen=True, kw_only=True):
             path=True,
         ),
     ] = None
+    temperature: Annotated[
+        float | None, _request_default(Number(0, 100), "X", "Temp", "0 is greedy, and more is more varied.")
+    ] = None
+    top_p: Annotated[
+        float | None, _request_default(Number(0, 1), "P", "Top p", "Keeps the likeliest tokens that add up to this.")
+    ] = None
+    top_k: Annotated[
+        int | None, _request_default(WholeNumber(-1, 2**31 - 1), "N", "Top k", "Keeps so many tokens; 0 keeps all.")
+    ] = None
+    min_p: Annotated[
+        float | None, _request_default(Number(0, 1), "P", "Min p", "Drops tokens below this share of the likeliest.")
+    ] = None
+    presence_penalty: Annotated[
+        float | None, _request_default(Number(-2, 2), "X", "Presence", "A penalty on tokens already in the answer.")
+    ] = None
+    repetition_penalty: Annotated[
+        float | None, _request_default(Number(0.01, 100), "X", "Repeats", "A penalty on repeats; 1 is none.")
+    ] = None
+    reasoning_effort: Annotated[
+        str | None, _request_default(_EFFORTS, "LEVEL", "Effort", "How much the model reasons, from none to max.")
+    ] = None
     share_gpu: Annotated[
         bool,
         OptionSpec(
@@ -254,13 +284,14 @@ class Settings(Struct, frozen=True, kw_only=True):
         ),
     ] = None
     served_model_name: Annotated[
-        str | None,
+        str | tuple[str, ...] | None,
         OptionSpec(
-            values.parse_text,
-            "NAME",
-            "The model's name in the API.",
-            FormField("naming", "API name", "What other programs call the model.", "the model's"),
+            values.parse_names,
+            "NAME...",
+            "The model's names in the API.",
+            FormField("naming", "API name", 'What other programs call the model. Several: ["a", "b"]', "the model's"),
             auto=True,
+            several=True,
         ),
     ] = None
     host: Annotated[
@@ -336,8 +367,20 @@ class Settings(Struct, frozen=True, kw_only=True):
         return self.draft if self.speculate == "on" else None
 
     @property
+    def served_names(self) -> tuple[str, ...]:
+        names = self.served_model_name or self.model
+        return (names,) if isinstance(names, str) else names
+
+    @property
     def served_name(self) -> str:
-        return self.served_model_name or self.model
+        """The one in answers and metrics."""
+        return self.served_names[0]
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """Those that were given, under the names of `SamplingParams`."""
+        names = (name for name, option in OPTIONS.items() if option.request_default and name != "reasoning_effort")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 
 def _declared_options() -> dict[str, OptionSpec]:

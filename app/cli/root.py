@@ -15,14 +15,20 @@ from tplocal.app.cli.options import (
     settings_from,
     with_options,
 )
+from tplocal.app.cli.several_values import SeveralValuesGroup, with_dashes
 from tplocal.app.tui.main import run_terminal_app
 from tplocal.core.errors import InputError
 
 app = typer.Typer(
+    cls=SeveralValuesGroup,
     # Rich's help takes twice as long as the plain one.
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 120,
+        "token_normalize_func": with_dashes,
+    },
 )
 app.command("chat")(chat.chat)
 app.command("serve")(serve.serve)

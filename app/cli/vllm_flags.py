@@ -27,7 +27,7 @@ IGNORED = {
     "enable_chunked_prefill": IgnoredFlag(None, "long prompts are always read in chunks"),
     "max_num_batched_tokens": IgnoredFlag("N", "the plan sets the size of a step"),
     "swap_space": IgnoredFlag("GIB", "a pre-empted request is recomputed, not swapped"),
-    "disable_log_requests": IgnoredFlag(None, "requests are never logged"),
+    "disable_log_requests": IgnoredFlag(None, "each request gets one line, without any of its text"),
     "enable_auto_tool_choice": IgnoredFlag(None, "tool calls are always read"),
     "tool_call_parser": IgnoredFlag("NAME", _FROM_TEMPLATE),
     "reasoning_parser": IgnoredFlag("NAME", _FROM_TEMPLATE),

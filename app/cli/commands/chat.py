@@ -15,7 +15,6 @@ def chat(
     options: GivenOptions,
     prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="Answer this and exit.")] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 is greedy. The default is the model's own.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest answer.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
 ) -> None:
@@ -26,7 +25,7 @@ def chat(
     from tplocal.core.protocol.sampling_params import parse_sampling
 
     settings = settings_from(options, model)
-    sampling = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+    sampling = settings.sampling_defaults | {"max_tokens": max_tokens, "seed": seed}
     parse_sampling(sampling, {})  # refuse a bad value before the model loads
     if settings.interface and prompt is None and sys.stdin.isatty():
         message = "torchrun takes Ctrl+C for itself, so on several hosts a chat answers one prompt."
