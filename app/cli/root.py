@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tplocal.app.cli.commands import chat, diagnostics, instances, plan, profile, serve
+from tplocal.app.cli.commands import chat, connect, diagnostics, instances, plan, profile, serve
 from tplocal.app.cli.options import (
     MODEL_KEYWORDS,
     PROFILE_KEYWORDS,
@@ -36,6 +36,7 @@ app.command("plan")(plan.plan)
 app.command("service")(serve.service)
 app.command("ps")(instances.ps)
 app.command("attach")(instances.attach)
+app.command("connect")(connect.connect)
 app.command("stop")(instances.stop)
 app.command("doctor")(diagnostics.doctor)
 app.command("bench")(diagnostics.bench)
