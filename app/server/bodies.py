@@ -1,5 +1,6 @@
 """Request bodies, within limits. Unknown fields are ignored; those that would change the answer are refused."""
 
+import re
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
@@ -13,12 +14,15 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 _SCAN_BYTES = 64 * 1024
+_HIGH_SURROGATE = r"\\u[dD][89abAB][0-9a-fA-F]{2}"
+_LOW_SURROGATE = r"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(f"{_HIGH_SURROGATE}(?!{_LOW_SURROGATE})|{_LOW_SURROGATE}(?<!{_HIGH_SURROGATE}......)")
 
 
 def decode_json(data: bytes | bytearray) -> Any:
     _check_size(data)
     try:
-        value = msgspec.json.decode(data.decode("utf-8-sig"))
+        value = msgspec.json.decode(_without_lone_surrogates(data.decode("utf-8-sig")))
     except RecursionError:
         raise _too_deep() from None
     except UnicodeDecodeError as error:
@@ -32,6 +36,15 @@ def decode_json(data: bytes | bytearray) -> Any:
             return value
         level = [child for container in containers for child in container if type(child) in (dict, list)]
     raise _too_deep()
+
+
+def _without_lone_surrogates(text: str) -> str:
+    """JavaScript clients cut long outputs by UTF-16 units, and then keep half of an emoji in their history."""
+    if "\\ud" not in text and "\\uD" not in text:
+        return text
+    # An escaped backslash is set aside as NUL, which valid JSON never holds, so that every other one opens an escape.
+    plain, count = _LONE_SURROGATE.subn("\ufffd", text.replace("\\\\", "\0"))
+    return plain.replace("\0", "\\\\") if count and "\0" not in text else text
 
 
 def _check_size(data: bytes | bytearray) -> None:
@@ -78,28 +91,3 @@ class Body(Struct, kw_only=True):
             if fields.get(name) not in (None, *harmless):
                 raise unsupported(f"The field {name}")
         return convert(fields, cls)
-
-
-class GenerationBody(Body, kw_only=True):
-    """What every dialect takes, as its own or as an extension."""
-
-    refused = dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "grammar", "structured_outputs"), ()) | {
-        **dict.fromkeys(("json_schema", "prompt_logprobs", "truncate_prompt_tokens", "allowed_token_ids"), ()),
-        **dict.fromkeys(("stop_token_ids", "bad_words"), ([],)),
-        **dict.fromkeys(("min_tokens", "use_beam_search"), (0,)),
-    }
-
-    stream: bool | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    ignore_eos: bool | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
-
-    def sampling(self) -> Json:
-        return {name: getattr(self, name) for name in GenerationBody.__struct_fields__ if name != "stream"}

@@ -5,7 +5,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from tplocal.core.errors import InputError, TplocalError
+from tplocal.core.errors import ContextOverflowError, InputError, TplocalError
 
 _ANTHROPIC_KINDS = {
     401: "authentication_error",
@@ -17,9 +17,10 @@ _ANTHROPIC_KINDS = {
 
 
 class HttpError(TplocalError):
-    def __init__(self, status: int, message: str, code: str = "") -> None:
+    def __init__(self, status: int, message: str, code: str = "", overflow: ContextOverflowError | None = None) -> None:
         super().__init__(message, code=code)
         self.status = status
+        self.overflow = overflow
 
 
 def unsupported(what: str, remedy: str = "") -> InputError:
@@ -31,6 +32,8 @@ def http_error(error: Exception) -> HttpError:
         return error
     if isinstance(error, HTTPException):
         return HttpError(error.status_code, error.detail)
+    if isinstance(error, ContextOverflowError):
+        return HttpError(400, str(error), error.code, error)
     if isinstance(error, TplocalError) and error.code == "non-finite-logits":  # the model goes on serving
         return HttpError(500, str(error), error.code)
     if isinstance(error, TplocalError):
@@ -41,14 +44,24 @@ def http_error(error: Exception) -> HttpError:
 
 def openai_error(error: HttpError) -> dict[str, Any]:
     kind = "rate_limit_error" if error.status == 429 else "invalid_request_error"
-    details = {"message": error.message, "type": kind if error.status < 500 else "server_error"}
+    opening = ""
+    if overflow := error.overflow:
+        # Clients shorten the conversation only if they know the words. LiteLLM looks for those of OpenAI's chat
+        # completions, and LangChain in a stream for those of its Responses API.
+        opening = (
+            f"This model's maximum context length is {overflow.context} tokens. "
+            f"However, your messages resulted in {overflow.prompt_tokens} tokens. "
+            "Your input exceeds the context window of this model. "
+        )
+    details = {"message": opening + error.message, "type": kind if error.status < 500 else "server_error"}
     return {"error": details | {"param": None, "code": error.code or None}}
 
 
 def anthropic_error(error: HttpError) -> dict[str, Any]:
     kind = _ANTHROPIC_KINDS.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    # Anthropic's clients know by these words that they should shorten the conversation.
-    opening = "prompt is too long. " if error.code == "context_length_exceeded" else ""
+    opening = ""
+    if overflow := error.overflow:  # Claude Code reads from the two numbers how much it must cut
+        opening = f"prompt is too long: {overflow.prompt_tokens} tokens > {overflow.context} maximum. "
     return {"type": "error", "error": {"type": kind, "message": opening + error.message}}
 
 

@@ -24,7 +24,7 @@ class Gateway:
         self.held_bytes = 0
         self.refused = 0
         self.threads = ThreadPoolExecutor(_THREADS, "tplocal-request")
-        self.watchers: set[asyncio.Task[None]] = set()  # the event loop keeps only weak references to tasks
+        self.watchers: set[asyncio.Task[object]] = set()  # the event loop keeps only weak references to tasks
         self._waking: tuple[Session, asyncio.Future[EngineClient]] | None = None
 
     def wake(self, session: Session) -> asyncio.Future[EngineClient]:

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -14,6 +14,7 @@ from tplocal.app.server import limits
 from tplocal.app.server.bodies import Body, Json
 from tplocal.app.server.errors import HttpError
 from tplocal.app.server.gateway import gateway, unavailable
+from tplocal.app.server.options import GenerationBody
 from tplocal.core.client.chat import ChatStream, start_chat
 from tplocal.core.client.generation import Generation
 from tplocal.core.errors import InputError, TplocalError
@@ -39,7 +40,9 @@ class RequestContext(Generic[B]):
         self._session, self.client = self._gateway.current()
         self._generates = generates
         self._in_use = ExitStack()
-        self.model_name = self._session.settings.served_name
+        self._body_read = asyncio.get_running_loop().create_future()
+        self.settings = self._session.settings
+        self.model_name = self.settings.served_name
         self.generations: list[Generation] = []
         self._slots = 0
         self._held_bytes = 0
@@ -52,6 +55,7 @@ class RequestContext(Generic[B]):
             data = await self._read()
             self.reserve(1)
             self.body = await self.run_in_thread(lambda: self._schema.read(data))
+            self._body_read.set_result(None)
             if self._generates:
                 await self._wake_the_model()
         except BaseException:
@@ -127,6 +131,8 @@ class RequestContext(Generic[B]):
 
     def reserve(self, answers: int) -> None:
         """Admission control: hold exactly so many slots in the queue, or refuse with 429."""
+        if not self._generates:  # clients count tokens while their own answers fill the queue
+            return
         limit = self.client.plan.parallel.scheduler_config.max_num_seqs + self._gateway.max_queue
         if answers > min(limits.MAX_ANSWERS, limit):
             raise InputError(f"One request may ask for {min(limits.MAX_ANSWERS, limit)} answers, not {answers}.")
@@ -151,6 +157,28 @@ class RequestContext(Generic[B]):
         self.reserve(n)
         sampling = limits.within_logprobs_limit(sampling, n, self.client.plan.parallel.context)
         return await self.run_in_thread(submit)
+
+    async def start_answer(self, request: Callable[[B], ChatRequest]) -> asyncio.Task[ChatStream]:
+        """Enters this context, submits one chat, and leaves it again. The task holds the answer or the refusal.
+
+        It is done on return, unless the client asked for a stream and has waited long, as for a model that wakes.
+        """
+
+        async def start() -> ChatStream:
+            async with self:
+                chat = await self.run_in_thread(lambda: request(self.body))
+                [answer] = await self.start_chat(chat, cast(GenerationBody, self.body).sampling())
+            return answer
+
+        task = asyncio.create_task(start())
+        self._gateway.watchers.add(task)
+        task.add_done_callback(self._gateway.watchers.discard)
+        task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())  # or asyncio logs it
+        await asyncio.wait([task, self._body_read], return_when=asyncio.FIRST_COMPLETED)
+        if not self._body_read.done():
+            task.result()
+        await asyncio.wait([task], timeout=KEEP_ALIVE_SECONDS if cast(GenerationBody, self.body).stream else None)
+        return task
 
     def _end(self) -> None:
         self._gateway.held_bytes -= self._held_bytes
@@ -191,13 +219,17 @@ def event(data: object, name: str = "") -> bytes:
     return (f"event: {name}\n".encode() if name else b"") + b"data: " + msgspec.json.encode(data) + b"\n\n"
 
 
-async def _kept_alive(events: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """A long prompt or queue would otherwise look like a dead connection. Clients skip a comment."""
+def _comment() -> bytes:
+    return b": waiting\n\n"
+
+
+async def _kept_alive(events: AsyncIterator[bytes], heartbeat: Callable[[], bytes]) -> AsyncIterator[bytes]:
+    """A long prompt, a queue, or a call that is held back would otherwise look like a dead connection."""
     while True:
         following = asyncio.ensure_future(anext(events, b""))
         try:
             while not (await asyncio.wait([following], timeout=KEEP_ALIVE_SECONDS))[0]:
-                yield b": waiting\n\n"
+                yield heartbeat()
         finally:
             following.cancel()
         if not following.result():
@@ -205,5 +237,7 @@ async def _kept_alive(events: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         yield following.result()
 
 
-def event_stream(events: AsyncIterator[bytes]) -> Response:
-    return StreamingResponse(_kept_alive(events), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+def event_stream(events: AsyncIterator[bytes], heartbeat: Callable[[], bytes] = _comment) -> Response:
+    """A dialect that has an event for `heartbeat` gives it, since some clients' timeouts count only events."""
+    headers = {"Cache-Control": "no-cache"}
+    return StreamingResponse(_kept_alive(events, heartbeat), media_type="text/event-stream", headers=headers)

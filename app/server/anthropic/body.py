@@ -1,60 +1,32 @@
 """The request of the Messages API."""
 
 from itertools import groupby
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
-from tplocal.app.server.bodies import GenerationBody, Json, convert
-from tplocal.app.server.conversation import (
-    Content,
-    Format,
-    Function,
-    TextPart,
-    choose_tools,
-    normalize_messages,
-    text_of,
-    tool_call,
-)
-from tplocal.app.server.errors import unsupported
+from tplocal.app.server.anthropic.tools import MessagesTools
+from tplocal.app.server.bodies import Json
+from tplocal.app.server.content import Content, system_text, text_of
+from tplocal.app.server.conversation import normalize_messages, tool_call
+from tplocal.app.server.options import Format, GenerationBody
 from tplocal.core.errors import InputError
 from tplocal.core.text.chat_request import ChatRequest
 
-# Claude Code opens with this line, which is not for the model and changes so often that no prefix would be reused.
-_BILLING_LINE = "x-anthropic-billing-header:"
-_OTHER_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
-
-class _Block(Struct):
-    type: str
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: Json = {}
-    tool_use_id: str = ""
-    content: Any = None  # of any shape in the blocks that are refused
-    is_error: bool | None = None
+class _OutputConfig(Struct):
+    format: Format | None = None
+    effort: str | None = None
 
 
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    content: str | list[Json] | None = None
+    output_config: _OutputConfig | None = None  # changes the effort from here on
 
     @property
-    def blocks(self) -> list[_Block]:
-        return [_Block("text", self.content)] if isinstance(self.content, str) else self.content
-
-
-class _Tool(Function, kw_only=True):
-    type: str | None = None
-    input_schema: Json | None = None
-
-    def for_template(self) -> Json:
-        if self.type not in (None, "custom"):
-            raise unsupported(f"A tool of the type {self.type!r}", "Use tools with an input_schema.")
-        self.parameters = self.input_schema
-        return super().for_template()
+    def blocks(self) -> list[Json]:
+        return [{"type": "text", "text": self.content}] if isinstance(self.content, str) else self.content or []
 
 
 class _ToolChoice(Struct):
@@ -63,74 +35,80 @@ class _ToolChoice(Struct):
     disable_parallel_tool_use: bool | None = None
 
 
-class _Thinking(Struct):
-    type: str
-
-
-class _OutputConfig(Struct):
-    format: Format | None = None
-
-
 class MessagesBody(GenerationBody, kw_only=True):
-    refused = GenerationBody.refused | {"mcp_servers": ([],), "container": ()}
-
     messages: list[_Message]
     system: Content = None
     max_tokens: int | None = None
     stop_sequences: list[str] | None = None
-    tools: list[_Tool] | None = None
+    tools: list[Json] | None = None
     tool_choice: _ToolChoice | None = None
-    thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
     output_format: Format | None = None  # where older clients put output_config.format
-    chat_template_kwargs: Json | None = None
 
     def sampling(self) -> Json:
         return super().sampling() | {"max_tokens": self.max_tokens, "stop": self.stop_sequences}
 
-    def request(self) -> ChatRequest:
-        choice = self.tool_choice or _ToolChoice("auto")
-        mode = "required" if choice.type in ("any", "tool") else choice.type
-        named = [choice.name] if choice.type == "tool" else []
-        tools, required = choose_tools([tool.for_template() for tool in self.tools or ()], mode, named)
+    def _own_effort(self) -> str | None:
+        configs = [*(message.output_config for message in reversed(self.messages)), self.output_config]
+        return next((config.effort for config in configs if config and config.effort), None)
 
+    def request(self) -> ChatRequest:
         if not self.messages:
             raise InputError("A conversation needs at least one message.")
-        system = text_of(self.system)
-        if system.startswith(_BILLING_LINE):
-            system = system.partition("\n")[2]
+        choice = self.tool_choice or _ToolChoice("auto")
+        tools = MessagesTools(self.tools or [], choice.name)
+        system = system_text(self.system)
         messages = [{"role": "system", "content": system}] if system else []
         # In this dialect, messages of one role in a row are one turn.
         for role, turn in groupby(self.messages, lambda message: message.role):
-            messages += _turn(role, [block for message in turn for block in message.blocks])
+            messages += _turn(role, [block for message in turn for block in message.blocks], tools)
         begun = len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         prefill = messages.pop()["content"] if begun else ""
 
-        response_format = (self.output_config and self.output_config.format) or self.output_format
-        variables = {"enable_thinking": self.thinking is not None and self.thinking.type != "disabled"}
+        mode = "required" if choice.type in ("any", "tool") else choice.type
+        named = [choice.name] if choice.type == "tool" else []
+        offered, required = tools.toolset.choose(mode, named)
+        effort = self.effort(self._own_effort())
+        # In this dialect, a model reasons only if it is asked to.
+        unasked = {"enable_thinking": False} if effort is None else {}
         return ChatRequest(
             normalize_messages(messages),
-            tools=tools,
+            tools=offered,
             required_tools=required,
             parallel_tool_calls=not (choice.disable_parallel_tool_use or named),
-            json_schema=response_format.schema_to_enforce() if response_format else None,
+            reasoning_effort=effort,
+            thinking_budget=self.budget(),
             answer_prefix=prefill,
-            template_variables=variables | (self.chat_template_kwargs or {}),
+            template_variables=unasked | self.template_variables(),
+            **self.constraint((self.output_config and self.output_config.format) or self.output_format),
         )
 
 
-def _turn(role: str, blocks: list[_Block]) -> list[Json]:
+def _turn(role: str, blocks: list[Json], tools: MessagesTools) -> list[Json]:
     """Each tool result is a message of its own, ahead of the rest."""
-    results = [_result(block) for block in blocks if block.type == "tool_result"]
-    texts = [TextPart(block.type, block.text) for block in blocks if block.type not in _OTHER_BLOCKS]
-    extras = {
-        "tool_calls": [tool_call(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"],
-        "reasoning_content": "".join(block.thinking for block in blocks),
-    }
-    message = {"role": role, "content": text_of(texts)} | {name: value for name, value in extras.items() if value}
-    return results if results and not texts else [*results, message]
+    results = []
+    calls = []
+    thoughts = []
+    texts = []
+    for block in blocks:
+        kind = block.get("type")
+        if kind == "tool_result":
+            results.append(_result(block, tools))
+        elif kind == "tool_use":
+            calls.append(tool_call(text_of(block.get("id")), text_of(block.get("name")), block.get("input") or {}))
+        elif kind == "thinking":
+            thoughts.append(text_of(block.get("thinking")))
+        else:
+            texts.append(tools.read(block))
+    text = text_of(texts)
+    if not (text or calls) and (results or role == "system"):
+        return results
+    extras = {"tool_calls": calls, "reasoning_content": "".join(thoughts)}
+    return [*results, {"role": role, "content": text} | {name: value for name, value in extras.items() if value}]
 
 
-def _result(block: _Block) -> Json:
-    text = text_of(convert(block.content, Content, "tool_result"))  # type: ignore[arg-type]
-    return {"role": "tool", "content": f"Error: {text}" if block.is_error else text, "tool_call_id": block.tool_use_id}
+def _result(block: Json, tools: MessagesTools) -> Json:
+    content = block.get("content")
+    text = text_of(list(map(tools.read, content)) if isinstance(content, list) else content)
+    text = f"Error: {text}" if block.get("is_error") else text
+    return {"role": "tool", "content": text, "tool_call_id": text_of(block.get("tool_use_id"))}

@@ -1,17 +1,17 @@
 """POST /v1/messages and /v1/messages/count_tokens"""
 
-from collections.abc import AsyncIterator
-from contextlib import suppress
+import asyncio
+from collections.abc import AsyncIterator, Iterator
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from tplocal.app.server.anthropic.body import MessagesBody
-from tplocal.app.server.bodies import Json, decode_json
+from tplocal.app.server.bodies import Json
 from tplocal.app.server.errors import anthropic_error, http_error
 from tplocal.app.server.http import RequestContext, event, event_stream, json_response, new_id
+from tplocal.app.server.tools import decoded_arguments
 from tplocal.core.client.chat import ChatStream
-from tplocal.core.errors import InputError, TplocalError
 from tplocal.core.text.parsers.parts import Part, merge_parts
 
 # By the kind of a part: the type of its delta, and the field that has the text.
@@ -20,6 +20,8 @@ _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "arguments": ("input_json_delta", "partial_json"),
 }
+# Nothing checks it. But clients leave unsigned reasoning out of their history, which would change the cached prefix.
+_SIGNATURE = "tplocal"
 
 
 async def count_tokens(request: Request) -> Response:
@@ -31,8 +33,8 @@ async def count_tokens(request: Request) -> Response:
 
 
 async def messages(request: Request) -> Response:
-    async with RequestContext(request, MessagesBody) as context:
-        [answer] = await context.start_chat(await context.run_in_thread(context.body.request), context.body.sampling())
+    context = RequestContext(request, MessagesBody)
+    starting = await context.start_answer(MessagesBody.request)
     message: Json = {
         "id": new_id("msg_"),
         "type": "message",
@@ -40,13 +42,16 @@ async def messages(request: Request) -> Response:
         "model": context.model_name,
         "content": [],
     }
+    if not starting.done():
+        return event_stream(_events(message, starting), _ping)
+    answer = starting.result()
     if context.body.stream:
-        return event_stream(_events(message, answer))
+        return event_stream(_events(message, starting), _ping)
     for part in merge_parts([part async for part in answer]):
         if part.kind == "arguments":
-            with suppress(InputError):  # a call that was cut off keeps an empty input
-                arguments = decode_json(part.text.encode())
-                message["content"][-1]["input"] = arguments if isinstance(arguments, dict) else {}
+            message["content"][-1]["input"] = decoded_arguments(part.text) or {}  # empty if it was cut off
+        elif part.kind == "reasoning":
+            message["content"].append(_block(part) | {"signature": _SIGNATURE})
         else:
             message["content"].append(_block(part))
     return json_response(message | _ending(answer) | {"usage": _usage(answer)})
@@ -76,31 +81,44 @@ def _usage(answer: ChatStream) -> Json:
     }
 
 
-async def _events(message: Json, answer: ChatStream) -> AsyncIterator[bytes]:
-    def named(name: str, **fields: object) -> bytes:
-        return event({"type": name, **fields}, name)
+def _named(name: str, **fields: object) -> bytes:
+    return event({"type": name, **fields}, name)
 
-    yield named(
-        "message_start", message=message | {"stop_reason": None, "stop_sequence": None, "usage": _usage(answer)}
-    )
+
+def _ping() -> bytes:
+    return _named("ping")
+
+
+def _block_end(index: int, kind: str) -> Iterator[bytes]:
+    if kind == "reasoning":
+        yield _named("content_block_delta", index=index, delta={"type": "signature_delta", "signature": _SIGNATURE})
+    if kind:
+        yield _named("content_block_stop", index=index)
+
+
+async def _events(message: Json, starting: asyncio.Task[ChatStream]) -> AsyncIterator[bytes]:
+    submitted = starting.done() and not starting.exception()
+    usage = _usage(starting.result()) if submitted else {"input_tokens": 0, "output_tokens": 0}
+    yield _named("message_start", message=message | {"stop_reason": None, "stop_sequence": None, "usage": usage})
     index = -1
     open_kind = ""
     try:
+        answer = await asyncio.shield(starting)  # it cleans up by itself when the client leaves
         async for part in answer:
             if part.kind == "call" or part.kind != open_kind:
-                if open_kind:
-                    yield named("content_block_stop", index=index)
+                for each in _block_end(index, open_kind):
+                    yield each
                 index += 1
                 open_kind = "arguments" if part.kind == "call" else part.kind
                 empty = part if part.kind == "call" else part._replace(text="")
-                yield named("content_block_start", index=index, content_block=_block(empty))
+                yield _named("content_block_start", index=index, content_block=_block(empty))
             if part.kind != "call":
                 kind, field = _DELTAS[part.kind]
-                yield named("content_block_delta", index=index, delta={"type": kind, field: part.text})
-    except TplocalError as error:
+                yield _named("content_block_delta", index=index, delta={"type": kind, field: part.text})
+    except Exception as error:
         yield event(anthropic_error(http_error(error)), "error")
         return
-    if open_kind:
-        yield named("content_block_stop", index=index)
-    yield named("message_delta", delta=_ending(answer), usage=_usage(answer))
-    yield named("message_stop")
+    for each in _block_end(index, open_kind):
+        yield each
+    yield _named("message_delta", delta=_ending(answer), usage=_usage(answer))
+    yield _named("message_stop")

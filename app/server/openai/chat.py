@@ -9,8 +9,9 @@ from tplocal.app.server.bodies import Json
 from tplocal.app.server.http import RequestContext, new_id
 from tplocal.app.server.openai.chat_body import ChatBody
 from tplocal.app.server.openai.choices import Envelope, interleave, token_logprobs
+from tplocal.app.server.tools import WholeCall, custom_input, with_whole_calls
 from tplocal.core.client.chat import ChatStream
-from tplocal.core.text.parsers.parts import Part, merge_parts
+from tplocal.core.text.parsers.parts import merge_parts
 
 
 async def chat_completions(request: Request) -> Response:
@@ -19,6 +20,7 @@ async def chat_completions(request: Request) -> Response:
         answers = await context.start_chat(await context.run_in_thread(body.request), body.sampling(), body.n or 1)
     envelope = Envelope(context, "chatcmpl-", "chat.completion.chunk" if body.stream else "chat.completion")
     reported = [0] * len(answers)
+    custom_tools = body.custom_tools()
 
     def choice(index: int, content: Json, *, last: bool = False) -> Json:
         logprobs = None
@@ -29,24 +31,25 @@ async def chat_completions(request: Request) -> Response:
         return envelope.choice(index, content, logprobs, answers[index].finish_reason if last else None)
 
     async def chunks() -> AsyncIterator[Json]:
-        calls = [0] * len(answers)
         for index in range(len(answers)):
             yield envelope.choice(index, {"delta": {"role": "assistant", "content": ""}}, None, None)
-        async for index, part in interleave(answers):
-            if part and part.kind == "call":
-                calls[index] += 1
-            yield choice(index, {"delta": _delta(part, calls[index] - 1) if part else {}}, last=part is None)
+        async for index, delta in interleave([_deltas(answer, custom_tools) for answer in answers]):
+            yield choice(index, {"delta": delta or {}}, last=delta is None)
 
     if body.stream:
         return envelope.streamed(chunks())
-    messages = [await _message(answer) for answer in answers]
+    messages = [await _message(answer, custom_tools) for answer in answers]
     return await context.run_in_thread(
         lambda: envelope.whole([choice(index, {"message": each}, last=True) for index, each in enumerate(messages)])
     )
 
 
-def _tool_call(name: str) -> Json:
-    return {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": ""}}
+def _function_call(name: str, arguments: str) -> Json:
+    return {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _custom_call(name: str, arguments: str) -> Json:
+    return {"id": new_id("call_"), "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}}
 
 
 def _reasoning(text: str) -> Json:
@@ -54,23 +57,34 @@ def _reasoning(text: str) -> Json:
     return {"reasoning_content": text, "reasoning": text}
 
 
-def _delta(part: Part, call_index: int) -> Json:
-    if part.kind == "call":
-        return {"tool_calls": [{"index": call_index} | _tool_call(part.text)]}
-    if part.kind == "arguments":
-        return {"tool_calls": [{"index": call_index, "function": {"arguments": part.text}}]}
-    return {"content": part.text} if part.kind == "text" else _reasoning(part.text)
+async def _deltas(answer: ChatStream, custom_tools: set[str]) -> AsyncIterator[Json]:
+    call_index = -1
+    async for part in with_whole_calls(answer, custom_tools):
+        if isinstance(part, WholeCall):
+            call_index += 1
+            yield {"tool_calls": [{"index": call_index} | _custom_call(part.name, part.arguments)]}
+        elif part.kind == "call":
+            call_index += 1
+            yield {"tool_calls": [{"index": call_index} | _function_call(part.text, "")]}
+        elif part.kind == "arguments":
+            yield {"tool_calls": [{"index": call_index, "function": {"arguments": part.text}}]}
+        else:
+            yield {"content": part.text} if part.kind == "text" else _reasoning(part.text)
 
 
-async def _message(answer: ChatStream) -> Json:
+async def _message(answer: ChatStream, custom_tools: set[str]) -> Json:
     message: Json = {"role": "assistant", "content": ""}
+    calls: list[WholeCall] = []
     for kind, text in merge_parts([part async for part in answer]):
         if kind == "call":
-            message.setdefault("tool_calls", []).append(_tool_call(text))
+            calls.append(WholeCall(text, ""))
         elif kind == "arguments":
-            message["tool_calls"][-1]["function"]["arguments"] = text
+            calls[-1] = calls[-1]._replace(arguments=text)
         elif kind == "text":
             message["content"] += text
         else:
-            message |= _reasoning(text)
-    return message | {"content": message["content"] or None} if "tool_calls" in message else message
+            message |= _reasoning(message.get("reasoning", "") + text)
+    if not calls:
+        return message
+    tool_calls = [_custom_call(*call) if call.name in custom_tools else _function_call(*call) for call in calls]
+    return message | {"content": message["content"] or None, "tool_calls": tool_calls}

@@ -1,69 +1,83 @@
 """The request of a chat completion."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
-from tplocal.app.server.bodies import GenerationBody, Json
-from tplocal.app.server.conversation import (
-    Content,
-    Format,
-    Function,
-    choose_tools,
-    effort_variables,
-    normalize_messages,
-    text_of,
-    tool_call,
-)
-from tplocal.app.server.errors import unsupported
+from tplocal.app.server.bodies import Json
+from tplocal.app.server.content import Content, system_text, text_of
+from tplocal.app.server.conversation import effort_variables, normalize_messages, tool_call
 from tplocal.app.server.openai.choices import ChoicesBody, TopCount
+from tplocal.app.server.options import Format, GenerationBody
+from tplocal.app.server.tools import CustomTool, Function, Toolset
 from tplocal.core.errors import InputError
 from tplocal.core.text.chat_request import ChatRequest
 
+_ROLES = {"developer": "system", "function": "tool"}
+
 
 class _Called(Struct):
-    name: str
-    arguments: str | Json = ""
+    name: str | None = None
+    arguments: Any = None
+    input: str | None = None  # of a custom tool
 
 
 class _ToolCall(Struct):
-    function: _Called
+    function: _Called | None = None
+    custom: _Called | None = None
     id: str | None = None
+
+    def for_template(self) -> Json:
+        called = self.function or self.custom or _Called()
+        arguments = called.arguments if self.function else {"input": called.input or ""}
+        return tool_call(self.id or "", called.name or "", arguments or {})
 
 
 class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content = None
+    refusal: str | None = None
     name: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
+    reasoning: Content = None
+    reasoning_content: Content = None
     tool_calls: list[_ToolCall] | None = None
+    function_call: _Called | None = None
     tool_call_id: str | None = None
 
     def for_template(self) -> Json:
-        calls = [
-            tool_call(call.id or "", call.function.name, call.function.arguments) for call in self.tool_calls or ()
-        ]
+        calls = self.tool_calls or ([_ToolCall(self.function_call)] if self.function_call else [])
+        # Clients that also speak Anthropic's dialect keep its thinking blocks among the content.
+        parts = self.content if isinstance(self.content, list) else []
+        thoughts = [part.get("thinking") for part in parts if isinstance(part, dict)]
         extras = {
             "name": self.name,
-            "reasoning_content": self.reasoning_content or self.reasoning,
-            "tool_calls": calls,
+            "reasoning_content": text_of(self.reasoning_content or self.reasoning or thoughts),
+            "tool_calls": [call.for_template() for call in calls],
             "tool_call_id": self.tool_call_id,
         }
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": text_of(self.content)} | {key: each for key, each in extras.items() if each}
+        role = _ROLES.get(self.role, self.role)
+        content = system_text(self.content) if role == "system" else text_of(self.content or self.refusal)
+        return {"role": role, "content": content} | {key: each for key, each in extras.items() if each}
 
 
 class _Tool(Struct):
     type: str = "function"
     function: Function | None = None
+    custom: CustomTool | None = None
 
-    def for_template(self) -> Json:
-        if self.type != "function":
-            raise unsupported(f"A tool of the type {self.type!r}", "Use function tools.")
-        if self.function is None:
-            raise InputError("A tool needs a function.")
-        return self.function.for_template()
+    @property
+    def definition(self) -> Function | CustomTool | None:
+        """None for a tool that the vendor's own server would run."""
+        if self.type not in ("function", "custom"):
+            return None
+        definition = self.function if self.type == "function" else self.custom
+        if definition is None:
+            raise InputError(f"A tool of the type {self.type} needs the field {self.type}.")
+        return definition
+
+    @property
+    def name(self) -> str:
+        return self.definition.name if self.definition else self.type
 
 
 class _AllowedTools(Struct):
@@ -81,8 +95,6 @@ class ChatBody(ChoicesBody, kw_only=True):
         "modalities": (["text"],),
         "functions": ([],),
         "function_call": ("none",),
-        "web_search_options": (),
-        "continue_final_message": (False,),
     }
 
     messages: list[Message]
@@ -93,31 +105,49 @@ class ChatBody(ChoicesBody, kw_only=True):
     tool_choice: Literal["none", "auto", "required"] | _ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     response_format: Format | None = None
-    reasoning_effort: str | None = None
-    chat_template_kwargs: Json | None = None
     add_generation_prompt: bool = True
+    continue_final_message: bool | None = None
 
     def sampling(self) -> Json:
         limit = {} if self.max_completion_tokens is None else {"max_tokens": self.max_completion_tokens}
         return super().sampling() | limit | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
 
-    def request(self) -> ChatRequest:
-        tools = [tool.for_template() for tool in self.tools or ()]
+    def custom_tools(self) -> set[str]:
+        return {tool.name for tool in self.tools or () if tool.type == "custom"}
+
+    def _choose_tools(self) -> tuple[list[Json], list[str]]:
+        toolset = Toolset()
+        for tool in self.tools or ():
+            if tool.definition:
+                toolset.offer(tool.definition.for_template())
+            else:
+                toolset.leave_out(tool.type)
         choice = self.tool_choice or "auto"
-        parallel = self.parallel_tool_calls is not False
         if isinstance(choice, str):
-            tools, required = choose_tools(tools, choice)
-        elif allowed := choice.allowed_tools:
-            tools, required = choose_tools(tools, allowed.mode, [tool.for_template()["name"] for tool in allowed.tools])
-        else:
-            tools, required = choose_tools(tools, "required", [choice.for_template()["name"]])
-            parallel = False
-        variables = {"add_generation_prompt": self.add_generation_prompt} | effort_variables(self.reasoning_effort)
+            return toolset.choose(choice)
+        if allowed := choice.allowed_tools:
+            return toolset.choose(allowed.mode, [tool.name for tool in allowed.tools])
+        return toolset.choose("required", [choice.name])
+
+    def request(self) -> ChatRequest:
+        tools, required = self._choose_tools()
+        named = isinstance(self.tool_choice, _ToolChoice) and not self.tool_choice.allowed_tools
+        messages = [message.for_template() for message in self.messages]
+        variables: Json = {"add_generation_prompt": self.add_generation_prompt}
+        prefix = ""
+        if self.continue_final_message:
+            if len(messages) < 2 or messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
+                raise InputError("continue_final_message needs a last message from the assistant, without tool calls.")
+            prefix = messages.pop()["content"]
+            variables = {}
         return ChatRequest(
-            normalize_messages([message.for_template() for message in self.messages]),
+            normalize_messages(messages),
             tools=tools,
             required_tools=required,
-            parallel_tool_calls=parallel,
-            json_schema=self.response_format.schema_to_enforce() if self.response_format else None,
-            template_variables=variables | (self.chat_template_kwargs or {}),
+            parallel_tool_calls=self.parallel_tool_calls is not False and not named,
+            reasoning_effort=self.effort(),
+            thinking_budget=self.budget(),
+            answer_prefix=prefix,
+            template_variables=variables | effort_variables(self.effort()) | self.template_variables(),
+            **self.constraint(self.response_format),
         )

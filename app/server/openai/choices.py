@@ -8,9 +8,10 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta, Raw, Struct
 from starlette.responses import Response
 
-from tplocal.app.server.bodies import GenerationBody, Json
+from tplocal.app.server.bodies import Json
 from tplocal.app.server.errors import http_error, openai_error
 from tplocal.app.server.http import RequestContext, encoded, event, event_stream, json_response, new_id
+from tplocal.app.server.options import GenerationBody
 from tplocal.core.errors import TplocalError
 from tplocal.core.protocol.reports import SampledToken
 from tplocal.core.text.codec import Codec

@@ -9,23 +9,26 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tplocal.app.server import limits
-from tplocal.app.server.bodies import GenerationBody, Json
+from tplocal.app.server.bodies import Json
 from tplocal.app.server.http import RequestContext, encoded
 from tplocal.app.server.openai.choices import ChoicesBody, Envelope, TopCount, interleave, token_text
+from tplocal.app.server.options import Format, GenerationBody
 from tplocal.core.client.generation import Generation
 from tplocal.core.errors import InputError
 from tplocal.core.protocol.reports import SampledToken
+from tplocal.core.text.chat_request import ChatRequest
 from tplocal.core.text.codec import Codec
 
 
 class CompletionBody(ChoicesBody, kw_only=True):
-    refused = GenerationBody.refused | {"suffix": ("",), "best_of": (1,), "response_format": ({"type": "text"},)}
+    refused = GenerationBody.refused | {"suffix": ("",), "best_of": (1,)}
 
     prompt: str | list[int | str | list[int]]
     max_tokens: int | None = 16
     logprobs: TopCount | None = None
     echo: bool | None = None
     add_special_tokens: bool = True
+    response_format: Format | None = None
 
     def prompts(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str):
@@ -117,10 +120,12 @@ def _submit(
     body = context.body
     codec = context.client.codec
     completions = []
+    shape = ChatRequest([{"role": "user", "content": ""}], **body.constraint(body.response_format))
     if body.logprobs is not None:
         codec.vocabulary()  # built here, and not on the event loop
     for prompt, tokens in zip(prompts, tokenized, strict=True):
-        generations = context.client.submit_n(tokens, sampling, body.n or 1, continues=True)
+        grammar = codec.grammar_matcher(shape, tokens)
+        generations = context.client.submit_n(tokens, sampling, body.n or 1, continues=True, grammar=grammar)
         context.generations += generations
         text = prompt if isinstance(prompt, str) else codec.decode(tokens, special=True)
         completions += [_Completion(body, codec, tokens, text, generation) for generation in generations]

@@ -1,5 +1,6 @@
 """POST /v1/responses. An unstreamed response is the one that the stream's last event carries."""
 
+import asyncio
 import itertools
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -9,12 +10,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tplocal.app.server.bodies import Json
-from tplocal.app.server.errors import http_error
+from tplocal.app.server.errors import http_error, openai_error
 from tplocal.app.server.http import RequestContext, event, event_stream, json_response, new_id
 from tplocal.app.server.openai.choices import token_logprobs
 from tplocal.app.server.openai.responses_body import ResponsesBody
+from tplocal.app.server.openai.responses_tools import ResponsesTools
+from tplocal.app.server.tools import WholeCall, with_whole_calls
 from tplocal.core.client.chat import ChatStream
-from tplocal.core.errors import TplocalError
+from tplocal.core.errors import ContextOverflowError
 from tplocal.core.text.parsers.parts import Part
 
 # An event's name without "response.", and its fields. Each is encoded before the next changes what it refers to.
@@ -24,25 +27,35 @@ _ITEM_TYPES = {"text": "message", "reasoning": "reasoning", "call": "function_ca
 
 
 async def responses(request: Request) -> Response:
-    async with RequestContext(request, ResponsesBody) as context:
-        [answer] = await context.start_chat(await context.run_in_thread(context.body.request), context.body.sampling())
-    writer = _Writer(context, answer)
+    context = RequestContext(request, ResponsesBody)
+    tools = ResponsesTools()
+    starting = await context.start_answer(lambda body: body.request(tools))
+    refusal = starting.exception() if starting.done() else None
+    # OpenAI reports an overflow inside the stream, and Codex knows it nowhere else.
+    if refusal and not (context.body.stream and isinstance(refusal, ContextOverflowError)):
+        raise refusal
+    writer = _Writer(context, starting, tools)
     if context.body.stream:
-        return event_stream(writer.stream())
+        return event_stream(writer.stream(), writer.heartbeat)
     async for _ in writer.events():
         pass
     return json_response(writer.response)
 
 
 class _Writer:
-    def __init__(self, context: RequestContext[ResponsesBody], answer: ChatStream) -> None:
+    _answer: ChatStream  # once it is submitted
+
+    def __init__(
+        self, context: RequestContext[ResponsesBody], starting: asyncio.Task[ChatStream], tools: ResponsesTools
+    ) -> None:
         self._context = context
-        self._answer = answer
+        self._starting = starting
+        self._tools = tools
         body = context.body
         self._output: list[Json] = []
         self._pieces: list[str] = []  # of the open item
         self._reported = 0
-        self._names = {function["name"]: known_as for function, known_as in body.functions()}
+        self._sequence_numbers = itertools.count()
         self.response: Json = {
             "id": new_id("resp_"),
             "object": "response",
@@ -59,29 +72,38 @@ class _Writer:
             "store": False,
         }
 
+    def _encoded(self, name: str, fields: Json) -> bytes:
+        return event({"type": name, "sequence_number": next(self._sequence_numbers), **fields}, name)
+
+    def heartbeat(self) -> bytes:
+        self._fill_open_item()  # a client may take this response in place of the one that it has put together
+        return self._encoded("response.in_progress", {"response": self.response})
+
     async def stream(self) -> AsyncIterator[bytes]:
-        numbers = itertools.count()
-
-        def encoded(name: str, fields: Json) -> bytes:
-            return event({"type": f"response.{name}", "sequence_number": next(numbers), **fields}, f"response.{name}")
-
         try:
             async for name, fields in self.events():
-                yield encoded(name, fields)
-        except TplocalError as error:
-            details = {"code": "server_error", "message": http_error(error).message}
-            yield encoded("failed", {"response": self.response | {"status": "failed", "error": details}})
+                yield self._encoded(f"response.{name}", fields)
+        except Exception as error:
+            failure = http_error(error)
+            details = openai_error(failure)["error"]
+            if failure.status < 500:  # OpenAI's SDKs raise at this event, as they would have at the status
+                yield self._encoded("error", details | {"type": "error", "error": details})
+            code = (failure.code or "invalid_prompt") if failure.status < 500 else "server_error"
+            self.response |= {"status": "failed", "error": {"code": code, "message": details["message"]}}
+            yield self._encoded("response.failed", {"response": self.response})
 
     async def events(self) -> AsyncIterator[_Event]:
         for name in ("created", "in_progress"):
             yield name, {"response": self.response}
-        async for part in self._answer:
-            for each in self._add(part):
+        self._answer = await asyncio.shield(self._starting)  # it cleans up by itself when the client leaves
+        async for part in with_whole_calls(self._answer, self._tools.non_functions()):
+            for each in self._add_whole(part) if isinstance(part, WholeCall) else self._add(part):
                 yield each
         cut_off = self._answer.finish_reason == "length"
         generation = self._answer.generation
         status = "incomplete" if cut_off else "completed"
-        for each in self._close(status):
+        broken_call = self._output and "call_id" in self._output[-1] and self._answer.finish_reason != "tool_calls"
+        for each in self._close("incomplete" if broken_call else status):
             yield each
         self.response |= {"status": status, "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None}
         self.response["usage"] = {
@@ -109,6 +131,21 @@ class _Writer:
             extras = {"logprobs": self._fresh_logprobs()} if kind == "message" else {}
             yield f"{_STREAMS[kind]}.delta", self._position | {"delta": part.text} | extras
 
+    def _add_whole(self, call: WholeCall) -> Iterator[_Event]:
+        item = self._tools.call_item(call.name, call.arguments)
+        if item["type"] == "function_call":
+            yield from self._add(Part("call", call.name))
+            yield from self._add(Part("arguments", call.arguments))
+            return
+        yield from self._close("completed")
+        item["status"] = "in_progress"
+        self._output.append(item)
+        begun = item | {"input": ""} if "input" in item else item
+        yield "output_item.added", {"output_index": len(self._output) - 1, "item": begun}
+        if "input" in item:
+            yield "custom_tool_call_input.delta", self._position | {"delta": item["input"]}
+            yield "custom_tool_call_input.done", self._position | {"input": item["input"]}
+
     def _fresh_logprobs(self) -> list[Raw]:
         if not self._context.body.wants_logprobs:
             return []
@@ -119,13 +156,14 @@ class _Writer:
         return fresh
 
     def _open(self, kind: str, name: str) -> Iterator[_Event]:
-        known_as = self._names.get(name, {"name": name})
-        items: dict[str, Json] = {
-            "message": {"id": new_id("msg_"), "role": "assistant", "content": []},
-            "reasoning": {"id": new_id("rs_"), "summary": [], "content": []},
-            "function_call": {"id": new_id("fc_"), "call_id": new_id("call_"), "arguments": "", **known_as},
-        }
-        item: Json = {**items[kind], "type": kind, "status": "in_progress"}
+        item: Json
+        if kind == "message":
+            item = {"id": new_id("msg_"), "role": "assistant", "content": []}
+        elif kind == "reasoning":
+            item = {"id": new_id("rs_"), "summary": [], "content": []}
+        else:
+            item = self._tools.function_call(name)
+        item |= {"type": kind, "status": "in_progress"}
         self._output.append(item)
         self._pieces = []
         yield "output_item.added", {"output_index": len(self._output) - 1, "item": item}
@@ -134,19 +172,27 @@ class _Writer:
             item["content"].append({"type": _STREAMS[kind], "text": ""} | extras)
             yield "content_part.added", self._position | {"part": item["content"][0]}
 
+    def _fill_open_item(self) -> None:
+        item = self._output[-1] if self._output else {}
+        if item.get("content"):
+            item["content"][0]["text"] = "".join(self._pieces)
+        elif item.get("type") == "function_call":
+            item["arguments"] = "".join(self._pieces)
+
     def _close(self, status: str) -> Iterator[_Event]:
         if not self._output:
             return
+        self._fill_open_item()
         item = self._output[-1]
-        text = "".join(self._pieces)
         item["status"] = status
         if "content" in item:
             content = item["content"][0]
-            content["text"] = text
             extras = {"logprobs": content["logprobs"]} if "logprobs" in content else {}
-            yield f"{_STREAMS[item['type']]}.done", self._position | {"text": text} | extras
+            yield f"{_STREAMS[item['type']]}.done", self._position | {"text": content["text"]} | extras
             yield "content_part.done", self._position | {"part": content}
-        else:
-            item["arguments"] = text
-            yield "function_call_arguments.done", self._position | {"arguments": text, "name": item["name"]}
+        elif item["type"] == "function_call":
+            yield (
+                "function_call_arguments.done",
+                self._position | {"arguments": item["arguments"], "name": item["name"]},
+            )
         yield "output_item.done", {"output_index": len(self._output) - 1, "item": item}

@@ -96,9 +96,8 @@ def test_a_begun_answer_is_continued_to_a_stop_sequence(claude):
 
 
 def test_each_dialect_has_its_own_errors_and_lists_the_model(gpt, claude):
-    image = {"role": "user", "content": [{"type": "image", "source": {}}]}
-    with pytest.raises(anthropic.BadRequestError, match="'image' is not supported") as refusal:
-        claude.messages.create(model="any", messages=[image], max_tokens=1)
+    with pytest.raises(anthropic.BadRequestError, match="at least one message") as refusal:
+        claude.messages.create(model="any", messages=[], max_tokens=1)
     assert refusal.value.body["type"] == "error"
     with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
         claude.with_options(api_key="wrong").messages.create(model="any", messages=[ASK], max_tokens=1)

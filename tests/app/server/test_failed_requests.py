@@ -46,7 +46,7 @@ def test_clients_that_leave_during_a_wake_free_their_places(smol):
     ):
 
         def status():
-            return client.post("/tokenize", json={"prompt": "Hi"}).status_code
+            return client.post("/v1/completions", json={}).status_code  # the queue is checked before the body
 
         rank.may_start.clear()
         eventually(lambda: session.state == "asleep")
@@ -55,7 +55,9 @@ def test_clients_that_leave_during_a_wake_free_their_places(smol):
                 waiting.enter_context(connect(client)).sendall(raw_post("/v1/completions", {"prompt": "Hi"}))
             eventually(lambda: session.state == "starting")
             eventually(lambda: status() == 429)
-        eventually(lambda: status() == 200, seconds=10)
+            assert client.post("/v1/messages/count_tokens", json={"messages": MESSAGES}).status_code == 200
+            assert client.post("/tokenize", json={"prompt": "Hi"}).status_code == 200
+        eventually(lambda: status() == 400, seconds=10)
         assert session.state == "starting"
         rank.may_start.set()
         assert client.post("/v1/completions", json={"prompt": "Hi"}).status_code == 200
