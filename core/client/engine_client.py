@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from tplocal.core.client.generation import Generation
 from tplocal.core.client.metrics import Metrics
-from tplocal.core.errors import InputError, RankError, TplocalError, change
+from tplocal.core.client.request_defaults import RequestDefaults
+from tplocal.core.errors import ContextOverflowError, InputError, RankError, TplocalError, change
 from tplocal.core.launch.events import EventHandler, StatsChanged
 from tplocal.core.launch.process import RankProcess
 from tplocal.core.plan.plan import Plan
@@ -39,7 +40,10 @@ _GRAMMAR_THREADS = 32
 class EngineClient:
     """Any thread may submit. Chats come through `chat.start_chat`."""
 
-    def __init__(self, plan: Plan, codec: Codec, emit: EventHandler, metrics: Metrics) -> None:
+    def __init__(
+        self, plan: Plan, codec: Codec, emit: EventHandler, metrics: Metrics, defaults: RequestDefaults | None = None
+    ) -> None:
+        self.defaults = defaults or RequestDefaults()
         self.plan = plan
         self.codec = codec
         self.metrics = metrics
@@ -79,7 +83,7 @@ class EngineClient:
         fixed_num_draft_tokens: int | None = None,
     ) -> Generation:
         """With `continues`, the output's text follows on the prompt's, and is not a message of its own."""
-        sampling = parse_sampling(options, self.codec.sampling_defaults)
+        sampling = parse_sampling(options, {**self.codec.sampling_defaults, **self.defaults.sampling})
         self._validate(prompt, sampling)
         room = self.plan.parallel.context - len(prompt)
         request = Request(
@@ -169,11 +173,12 @@ class EngineClient:
         context = self.plan.parallel.context
         if len(prompt) >= context:
             longer = ", or launch with a larger --context" if context < self.plan.checkpoint.model.max_context else ""
-            raise InputError(
+            raise ContextOverflowError(
                 f"The prompt has {len(prompt)} tokens, which leaves no room for an answer "
                 f"in the context of {context} tokens.",
                 f"Shorten it{longer}.",
-                code="context_length_exceeded",
+                prompt_tokens=len(prompt),
+                context=context,
             )
         self.check_tokens(prompt, "The prompt")
 

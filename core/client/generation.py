@@ -55,6 +55,15 @@ class Generation:
         return self._stops.matched
 
     @property
+    def failure(self) -> TplocalError | None:
+        return self._failure
+
+    @property
+    def submitted_at(self) -> float:
+        """On the clock of `time.perf_counter`."""
+        return self._started_at
+
+    @property
     def seconds(self) -> float:
         """From the submission to the latest token."""
         return self._last_at - self._started_at
