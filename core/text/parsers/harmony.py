@@ -39,6 +39,8 @@ class HarmonyAnalysisChannel(ReasoningFormat):
 
 
 class _PassThrough:
+    in_reasoning = None
+
     def push(self, text: str, *, last: bool = False) -> tuple[str, str]:
         return "", text
 
@@ -90,6 +92,7 @@ class _MessageParser:
         if not in_header:  # the prompt has begun the answer
             yield from self._parse_body("text")
         while True:
+            self._out.in_reasoning = None
             header, complete = yield from self._scanner.read_until(_MESSAGE)
             if not complete:
                 if not re.match(r"\s*(<\||to=|$)", header):  # a model that ignored the format
@@ -102,6 +105,7 @@ class _MessageParser:
                 yield from self._parse_body("reasoning" if f"{_CHANNEL}analysis" in header else "text")
 
     def _parse_body(self, kind: PartKind) -> Scan[None]:
+        self._out.in_reasoning = kind == "reasoning"
         if kind in self._kinds_written:
             self._out.write(kind, "\n\n")
         yield from self._scanner.stream_until(partial(self._write, kind), *_MESSAGE_ENDS)
@@ -111,6 +115,7 @@ class _MessageParser:
         self._out.write(kind, text)
 
     def _parse_call(self, name: str) -> Scan[None]:
+        self._out.in_reasoning = False
         if self._out.schemas:
             self._out.begin_call(name)
             sink = partial(self._out.write, "arguments")

@@ -44,6 +44,13 @@ class OutputParser:
         self._scanner = Scanner()
         self._out = PartWriter(tools)
         self._parse = tool_format.parse(self._scanner, self._out, prompt_end)
+        self.reasoning_end: str | None = tool_format.reasoning.close  # the text that closes the reasoning
+
+    @property
+    def in_reasoning(self) -> bool | None:
+        """True inside the reasoning, False once the answer has begun, and None while that is undecided."""
+        state = self._reasoning.in_reasoning
+        return self._out.in_reasoning if state is None else state
 
     @property
     def num_calls(self) -> int:

@@ -32,6 +32,7 @@ class PartWriter:
         self.schemas = {tool["name"]: tool.get("parameters") for tool in tools}
         self.num_calls = 0
         self.call_complete = True  # whether the latest call's arguments reached their end
+        self.in_reasoning: bool | None = None  # set by a format whose own parser finds the reasoning
         self._parts: list[Part] = []
         self._held_space: list[str] = []
         self._after_call = False

@@ -11,6 +11,10 @@ Terminal = Callable[[str], str]
 
 
 class ReasoningParser(Protocol):
+    @property
+    def in_reasoning(self) -> bool | None:
+        """None while that is undecided."""
+
     def push(self, text: str, *, last: bool = False) -> tuple[str, str]:
         """Returns the reasoning that is now certain, and the text that goes on to the tool format."""
 
@@ -87,6 +91,10 @@ class _TagParser:
         self._after_tag = opened
         self._held = ""
         self._held_space: list[str] = []  # follows `_held`
+
+    @property
+    def in_reasoning(self) -> bool | None:
+        return None if self._undecided else self._in_reasoning
 
     def push(self, text: str, *, last: bool = False) -> tuple[str, str]:
         # More white space decides nothing, and a model that is stuck may write it until the token limit.

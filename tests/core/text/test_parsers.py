@@ -254,3 +254,21 @@ def test_reasoning_is_split_alike_wherever_the_text_is_cut(prompt_end, reply, pa
     splitter = ThinkTags().parser(prompt_end)
     pushed = [splitter.push(reply[start:stop]) for start, stop in pairwise(cuts)]
     assert tuple(map("".join, zip(*pushed, splitter.push("", last=True), strict=True))) == parts
+
+
+@pytest.mark.parametrize(
+    ("form", "steps"),
+    [
+        ("hermes", [("<thi", None), ("nk>a", True), ("</think>b", False)]),
+        ("hermes", [("\n", None), ("b", False)]),
+        (
+            "harmony",
+            [("<|channel|>analysis<|message|>", True), ("a<|end|>", None), ("<|channel|>final<|message|>", False)],
+        ),
+    ],
+)
+def test_the_parser_knows_whether_the_model_is_reasoning(form, steps):
+    parser = OutputParser("<|start|>assistant", FORMATS[form], TOOLS)
+    for text, state in steps:
+        parser.push(text)
+        assert parser.in_reasoning is state
