@@ -86,19 +86,21 @@ class EngineClient:
         sampling = parse_sampling(options, {**self.codec.sampling_defaults, **self.defaults.sampling})
         self._validate(prompt, sampling)
         room = self.plan.parallel.context - len(prompt)
+        stop_strings = () if grammar else sampling.stop  # one would cut off what the grammar promises
+        hidden_stops = self.codec.stop_string_tokens(stop_strings)
         request = Request(
             id=next(self._ids),
             prompt=prompt,
             sampling_params=sampling,
             seed=secrets.randbits(63) if sampling.seed is None else sampling.seed,
             max_tokens=min(sampling.max_tokens or room, room),
-            stop_tokens=self._stop_tokens(sampling, grammar),
+            stop_tokens=self._stop_tokens(sampling, grammar).union(hidden_stops),
             grammar_bitmask=self._bitmask(grammar) if grammar else None,
             stable_prefix_len=stable_prefix_len,
             fixed_num_draft_tokens=fixed_num_draft_tokens,
         )
         detokenizer = IncrementalDetokenizer(self.codec.decode, prompt[-_PRECEDING_TOKENS:] if continues else ())
-        stops = StopChecker(() if grammar else sampling.stop)  # a stop string would cut off what the grammar promises
+        stops = StopChecker(stop_strings, hidden_stops)
         generation = Generation(
             len(prompt), detokenizer, stops, partial(self._release, request.id), sampling.min_tokens
         )

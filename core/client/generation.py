@@ -152,6 +152,8 @@ class Generation:
                 text = self._stops.push(text)
             if output.finish:
                 text += self._stops.flush()
+            if output.finish == "stop":
+                self._stops.note_stop_token(output.sampled.token)
             if text:
                 self._deltas.append(text)
             finish = "stop" if self._stops.stopped else output.finish

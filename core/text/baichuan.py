@@ -1,13 +1,24 @@
 """Baichuan's tokenizer and chat format, which its repository defines only in code."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tplocal.core.checkpoint.files import damaged
-from tplocal.core.errors import InputError
+from tplocal.core.text.history.traits import Traits
 
 _ROLE_TOKENS = {"user": 195, "assistant": 196}
+TRAITS = Traits(
+    system=True,
+    system_before_result=True,
+    repeats=frozenset(_ROLE_TOKENS),
+    empty=frozenset(_ROLE_TOKENS),
+    assistant_first=True,
+    assistant_after_system=True,
+    system_alone=True,
+    assistant_last=True,
+    no_user=True,
+)
 
 
 class SentencePieceTokenizer:
@@ -28,6 +39,12 @@ class SentencePieceTokenizer:
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
         return str(self._processor.decode([token for token in tokens if token < self.size]))
 
+    def added_tokens(self) -> dict[str, bool]:
+        return {}  # SentencePiece finds no control token in text
+
+    def escaped_encoder(self, control: Collection[str]) -> "SentencePieceTokenizer":
+        return self
+
     def for_llguidance(self) -> list[bytes]:
         def token_bytes(token: int) -> bytes:
             piece: str = self._processor.id_to_piece(token)
@@ -44,14 +61,22 @@ class SentencePieceTokenizer:
         return None if self._processor.is_unknown(found) else found
 
 
-def chat_pieces(messages: Sequence[Mapping[str, Any]], generation_config: Mapping[str, Any]) -> list[str | int]:
-    """Texts, each to be encoded alone, and token ids. There is no BOS, and no EOS between turns."""
+def encode_chat(
+    turns: Sequence[Mapping[str, Any]],
+    answer_prefix: str,
+    generation_config: Mapping[str, Any],
+    encode: Callable[[str], list[int]],
+    decode: Callable[[Sequence[int]], str],
+) -> list[int]:
+    """Each text is encoded alone. There is no BOS, no EOS between turns, and no marker before a system message."""
     markers = {role: generation_config.get(f"{role}_token_id", token) for role, token in _ROLE_TOKENS.items()}
-    pieces: list[str | int] = []
-    for index, message in enumerate(messages):
-        if message["role"] in markers:
-            pieces.append(markers[message["role"]])
-        elif message["role"] != "system" or index:
-            raise InputError("Baichuan takes one system message, first, and then user and assistant messages.")
-        pieces.append(message["content"])
-    return [*pieces, markers["assistant"]]
+    tokens = []
+    for turn in [*turns, {"role": "assistant", "content": answer_prefix}]:
+        if turn["role"] in markers:
+            tokens.append(markers[turn["role"]])
+        for token in encode(turn["content"]):
+            if token in markers.values():  # they are ordinary pieces, which a text can name
+                tokens += [each for char in decode([token]) for each in encode(char)]
+            else:
+                tokens.append(token)
+    return tokens

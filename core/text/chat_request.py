@@ -6,8 +6,9 @@ from typing import Any
 
 from tplocal.core.errors import InputError
 
-Message = Mapping[str, Any]  # as chat templates take it: `content` is text, and a call's `arguments` are decoded
-Tool = Mapping[str, Any]  # has `name`, and perhaps `description`, `parameters` and `strict`
+# In OpenAI's form. `content` is text, and a call's `arguments` are a mapping or the text that was sent for one.
+Message = Mapping[str, Any]
+Tool = Mapping[str, Any]  # has `name`, and perhaps `description`, `parameters`, `strict` and `deferred`
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class ChatRequest:
     reasoning_effort: str | None = None  # as the client names it, from "none" to "max"
     thinking_budget: int | None = None  # the reasoning is closed after so many tokens
     answer_prefix: str = ""  # the answer continues this text (Anthropic's "prefill")
+    continue_final_message: bool = False  # the template writes that text as a last message, as in transformers
     template_variables: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -29,13 +31,15 @@ class ChatRequest:
         """Whether the answer is sampled under a grammar."""
         return bool(self.required_tools) or self.json_schema is not None
 
+    @property
+    def described_tools(self) -> list[Tool]:
+        """A deferred tool is described by the message that loaded it. At the top it would discard the cached prefix."""
+        return [tool for tool in self.tools if not tool.get("deferred")]
+
     def __post_init__(self) -> None:
         if not self.messages:
             raise InputError("A conversation needs at least one message.")
-        for message in self.messages:
-            texts = (message.get(key) if isinstance(message, Mapping) else None for key in ("role", "content"))
-            if not all(isinstance(text, str) for text in texts):
-                raise InputError("Every message needs a role and a content, both of them text.")
+        object.__setattr__(self, "messages", [_checked(message) for message in self.messages])
         names = {tool["name"] for tool in self.tools}
         if len(names) < len(self.tools):
             raise InputError("Two tools have the same name.")
@@ -45,3 +49,20 @@ class ChatRequest:
             raise InputError(f"chat_template_kwargs cannot set {min(reserved)}.")
         if self.answer_prefix and self.constrained:
             raise InputError("An answer that is already begun cannot be forced into a tool call or a format.")
+
+
+def _checked(message: object) -> Message:
+    """Beside calls, the content may be missing."""
+    if isinstance(message, Mapping) and (calls := message.get("tool_calls")):
+        if not (isinstance(calls, Sequence) and all(map(_names_a_function, calls))):
+            raise InputError("A message's tool_calls must be a list of calls, each with its function's name.")
+        if message.get("content") is None:
+            message = {**message, "content": ""}
+    if not (isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
+        raise InputError("Every message needs a role and a content, both of them text.")
+    return message
+
+
+def _names_a_function(call: object) -> bool:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    return isinstance(function, Mapping) and isinstance(function.get("name"), str)

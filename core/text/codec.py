@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
@@ -12,11 +13,15 @@ from tplocal.core.errors import InputError, change
 from tplocal.core.protocol.sampling_params import model_defaults
 from tplocal.core.text import baichuan
 from tplocal.core.text.chat_request import ChatRequest, Message
-from tplocal.core.text.detokenizer import REPLACEMENT, ByteFallback
+from tplocal.core.text.control_tokens import NONCE, Escaper
+from tplocal.core.text.detokenizer import REPLACEMENT, ByteFallback, is_hidden
+from tplocal.core.text.history.messages import canonical
+from tplocal.core.text.history.normalizer import Normalizer
+from tplocal.core.text.history.reshape import reshape, with_tools_described
 from tplocal.core.text.parsers.output_parser import detect_tool_format
 from tplocal.core.text.prompt_limit import encode_within
-from tplocal.core.text.template import ChatTemplate, ConversationRefusedError
-from tplocal.core.text.tokenizer import Tokenizer, load_tokenizer, special_tokens
+from tplocal.core.text.template import ChatTemplate
+from tplocal.core.text.tokenizer import Encoder, Tokenizer, load_tokenizer, special_tokens
 
 if TYPE_CHECKING:  # llguidance is imported by the first request that needs it
     from tplocal.core.text.grammar import GrammarMatcher, Vocabulary
@@ -34,11 +39,11 @@ class Codec:
         """`chat_template` is a template's source, and replaces the model's own."""
         folder = checkpoint.folder
         model = checkpoint.model
-        special = special_tokens(folder, model.family)
+        self.special_tokens = special_tokens(folder, model.family)
         self._generation_config = read_optional_json(folder / "generation_config.json")
         self._tokenizer = load_tokenizer(folder, model.family)
-        self._template_source = chat_template or template_source(folder) or ""
-        self._template = ChatTemplate(self._template_source, special) if self._template_source else None
+        self.template_source = chat_template or template_source(folder) or ""
+        self._template = ChatTemplate(self.template_source, self.special_tokens) if self.template_source else None
         self._vocab_size = model.vocab_size
         self.context = context or model.max_context
         self._byte_fallback = ByteFallback(self._tokenizer) if self._tokenizer else None
@@ -47,11 +52,13 @@ class Codec:
         self.has_tokenizer = self._tokenizer is not None
         self.tokenizer_size = self._tokenizer.size if self._tokenizer else None
         self.can_chat = self._template is not None or model.family == "baichuan"
-        self.tool_format = detect_tool_format(self._template_source)
+        self.tool_format = detect_tool_format(self.template_source)
         self.sampling_defaults = model_defaults(self._generation_config)
-        self.stop_tokens = self._find_stop_tokens(checkpoint, special)
-        if self._template:
-            self._template.check()  # now, and not after the model has loaded
+        # This checks the template: now, and not after the model has loaded.
+        self._normalizer = Normalizer(self._template, self.tool_format) if self._template else None
+        self._added_tokens = self._tokenizer.added_tokens() if self._tokenizer else {}
+        self._escaper = self._normalizer.escaper(self._added_tokens) if self._normalizer else Escaper()
+        self.stop_tokens = self._find_stop_tokens(checkpoint)
 
     @property
     def max_counted_tokens(self) -> int:
@@ -62,14 +69,22 @@ class Codec:
         if self._template:
             self._template.close()
 
-    def _find_stop_tokens(self, checkpoint: Checkpoint, special: Mapping[str, str]) -> frozenset[int]:
+    def _find_stop_tokens(self, checkpoint: Checkpoint) -> frozenset[int]:
         """The union over every source, since each may know a token that the others lack."""
         configs = (checkpoint.config, checkpoint.config.get("text_config"), self._generation_config)
         found = [config.get("eos_token_id") for config in configs if isinstance(config, dict)]
         if self._tokenizer:
-            markers = (special.get("eos_token"), *self.tool_format.stop_markers)
+            end_of_turn = self._normalizer.end_of_turn(self._added_tokens) if self._normalizer else None
+            markers = (self.special_tokens.get("eos_token"), end_of_turn, *self.tool_format.stop_markers)
             found += [self._tokenizer.token_id(marker) for marker in markers if marker]
         return frozenset(token for value in found for token in _token_ids(value))
+
+    def stop_string_tokens(self, stops: Sequence[str]) -> dict[int, str]:
+        """The stop strings that are tokens which decoding hides, so that no text would ever match them. By id."""
+        if self._tokenizer is None:
+            return {}
+        tokens = {self._tokenizer.token_id(stop.strip()): stop for stop in stops}
+        return {token: stop for token, stop in tokens.items() if token is not None and is_hidden(self.decode, token)}
 
     def check_draft(self, draft: Checkpoint) -> None:
         """With another tokenizer, answers would still be right, but no draft token would be accepted."""
@@ -110,42 +125,38 @@ class Codec:
         if not self.can_chat:
             remedy = "Use plain completion, or launch with --chat-template FILE."
             raise InputError("The model has no chat template.", remedy, code="no-chat-template")
-        if self._template is None:
+        if self._normalizer is None:
             return self._encode_baichuan_chat(request, limit or self.context)
-        text = self._render(self._template, request)
-        if request.answer_prefix:
-            text += self.tool_format.reasoning.skip_to_answer(text) + request.answer_prefix
-        return self.encode(text, add_special_tokens=False, limit=limit)
+        return self._encode_prompt(self._normalizer.render(request, self._escaper), limit or self.context)
+
+    def _encode_prompt(self, text: str, limit: int) -> list[int]:
+        encoder = self._escaped_encoder if NONCE in text else self._require_tokenizer()
+        return encode_within(encoder, text, limit, add_special_tokens=False)
+
+    @cached_property
+    def _escaped_encoder(self) -> Encoder:
+        return self._require_tokenizer().escaped_encoder(self._escaper.tokens)
 
     def _encode_baichuan_chat(self, request: ChatRequest, limit: int) -> list[int]:
-        messages = self.tool_format.template_messages(request.messages, request.tools)
-        tokens: list[int] = []
-        for piece in [*baichuan.chat_pieces(messages, self._generation_config), request.answer_prefix]:
-            tokens += self.encode(piece, add_special_tokens=False, limit=limit) if isinstance(piece, str) else [piece]
-        return tokens
-
-    def _render(self, template: ChatTemplate, request: ChatRequest, later: Sequence[Message] = ()) -> str:
-        messages = self.tool_format.template_messages([*request.messages, *later], request.tools)
-        variables = self.tool_format.template_variables(request.template_variables, request.tools)
-        try:
-            return template.render(messages, variables)
-        except ConversationRefusedError:
-            # Agents send instructions in mid-conversation, and some templates take a system message only first.
-            rest = [{**each, "role": "user"} if each["role"] == "system" else each for each in messages[1:]]
-            return template.render([messages[0], *rest], variables)
+        turns = canonical(request.messages, knows_role=lambda role: False)
+        if request.described_tools:
+            turns = with_tools_described(turns, request.described_tools, example=None)
+        turns = reshape(turns, baichuan.TRAITS)
+        encode = partial(self.encode, add_special_tokens=False, limit=limit)
+        return baichuan.encode_chat(turns, request.answer_prefix, self._generation_config, encode, self.decode)
 
     def stable_prefix_len(self, request: ChatRequest, prompt: Sequence[int]) -> int:
         """How many tokens of an agent's prompt the next user turn will repeat, or 0 if that is unknown.
 
         Templates drop the reasoning of earlier tool steps at a new user turn, so the prompt changes from there on.
         """
-        if not (self._template and request.messages[-1]["role"] == "tool"):
+        if not (self._normalizer and request.messages[-1]["role"] == "tool"):
             return 0
         try:
-            now = self._render(self._template, request)
-            later = self._render(self._template, request, _NEXT_TURN)
+            now = self._normalizer.render(request, self._escaper)
+            later = self._normalizer.render(replace(request, messages=[*request.messages, *_NEXT_TURN]), self._escaper)
             common = os.path.commonprefix([now, later])  # noqa: RUF071 (not paths)
-            changed = self.encode(now[len(common) :] + request.answer_prefix, add_special_tokens=False)
+            changed = self._encode_prompt(now[len(common) :], self.context)
         except InputError:
             return 0
         return max(0, len(prompt) - len(changed))
@@ -164,7 +175,7 @@ class Codec:
             return None
         from tplocal.core.text.grammar import GrammarCompiler
 
-        compiler = GrammarCompiler(self.vocabulary(), self.tool_format, self._template_source)
+        compiler = GrammarCompiler(self.vocabulary(), self.tool_format, self.template_source)
         return compiler.compile(request, self.prompt_end(prompt))
 
 

@@ -2,8 +2,8 @@
 
 import threading
 
-from tplocal.core.errors import InputError
-from tplocal.core.text.tokenizer import Tokenizer
+from tplocal.core.errors import ContextOverflowError, InputError
+from tplocal.core.text.tokenizer import Encoder
 from tplocal.core.units import MIB
 
 # Real text averages 2 to 6 characters a token. Only runs of spaces or dashes pack more.
@@ -20,10 +20,11 @@ _TOKENS_PER_CUT = 8
 _LONG_TEXT_LOCK = threading.Lock()
 
 
-def encode_within(tokenizer: Tokenizer, text: str, limit: int, *, add_special_tokens: bool) -> list[int]:
+def encode_within(tokenizer: Encoder, text: str, limit: int, *, add_special_tokens: bool) -> list[int]:
     """Raises as soon as the text's start is clearly past `limit` tokens. The result may still be a little longer."""
     if len(text) > max(limit * MAX_CHARS_PER_TOKEN, MIN_CHAR_LIMIT):
-        raise _too_long(f"The text has {len(text)} characters, far more than fit into {limit} tokens.")
+        message = f"The text has {len(text)} characters, far more than fit into {limit} tokens."
+        raise _too_long(message, max(limit + 1, len(text) // MAX_CHARS_PER_TOKEN), limit)
     try:
         num_bytes = len(text.encode())
     except UnicodeEncodeError:
@@ -36,15 +37,16 @@ def encode_within(tokenizer: Tokenizer, text: str, limit: int, *, add_special_to
         return tokenizer.encode(text, add_special_tokens)
 
 
-def _check_by_pieces(tokenizer: Tokenizer, text: str, limit: int) -> None:
+def _check_by_pieces(tokenizer: Encoder, text: str, limit: int) -> None:
     num_tokens = 0
     for start in range(0, len(text), _PIECE_CHARS):
         piece = text[start : start + _PIECE_CHARS]
         num_tokens += len(tokenizer.encode(piece, False)) - _TOKENS_PER_CUT
         if num_tokens > limit * _MARGIN:
             estimate = num_tokens * len(text) // (start + len(piece))
-            raise _too_long(f"The text has {len(text)} characters, about {estimate} tokens, and only {limit} fit.")
+            message = f"The text has {len(text)} characters, about {estimate} tokens, and only {limit} fit."
+            raise _too_long(message, estimate, limit)
 
 
-def _too_long(message: str) -> InputError:
-    return InputError(message, "Shorten it.", code="context_length_exceeded")
+def _too_long(message: str, num_tokens: int, limit: int) -> InputError:
+    return ContextOverflowError(message, "Shorten it.", prompt_tokens=num_tokens, context=limit)

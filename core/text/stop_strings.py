@@ -1,6 +1,6 @@
 """Stop strings, matched by Knuth-Morris-Pratt: a character costs constant time for each, however long they are."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
 class _Pattern:
@@ -32,7 +32,9 @@ class _Pattern:
 class StopChecker:
     """No part of a stop string is ever emitted. Push nothing more once it has stopped."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], hidden_stops: Mapping[int, str] | None = None) -> None:
+        """`hidden_stops` are those that are special tokens, by id. No text shows them, so they are stop tokens."""
+        self._hidden_stops = hidden_stops or {}
         self._patterns = [_Pattern(stop) for stop in stops]
         self._held = ""
         self.matched: str | None = None
@@ -54,6 +56,9 @@ class StopChecker:
         certain = len(pending) - max((each.num_matched for each in self._patterns), default=0)
         self._held = pending[certain:]
         return pending[:certain]
+
+    def note_stop_token(self, token: int) -> None:
+        self.matched = self.matched or self._hidden_stops.get(token)
 
     def flush(self) -> str:
         return self._held

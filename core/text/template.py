@@ -7,7 +7,8 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from tplocal.core.checkpoint.files import MAX_TEMPLATE_BYTES, read_text
@@ -19,17 +20,21 @@ from tplocal.core.text.template_worker import RenderJob, RenderResult
 from tplocal.core.units import format_bytes
 
 # In CPU time. Most templates run for milliseconds, but some look through the whole conversation for each message:
-# Gemma 4's takes 0.5 s for 400 messages and 12 s for 2,000. So the allowance grows with the square of their number.
+# Gemma 4's takes seconds for 2,000 of them. So the allowance grows with the square of their number.
 BASE_RENDER_SECONDS = 3.0
 MAX_RENDER_SECONDS = 120.0
 _SECONDS_PER_MESSAGE_PAIR = 1e-5
 MAX_WORKERS = 4
 # Only a worker that is frozen, or starved of the CPU, meets the deadline by the clock.
 _CLOCK_SECONDS_PER_CPU_SECOND = 20
+_DEFAULT_VARIABLES = {"add_generation_prompt": True, "tools": None, "documents": None}
+
+# Takes messages and variables, and returns None where the template raises.
+TryRender = Callable[[Sequence[Mapping[str, Any]], Mapping[str, Any]], str | None]
 
 
 class ConversationRefusedError(InputError):
-    """The template works, and has raised on purpose."""
+    """The template works, and has raised on this conversation or these variables."""
 
 
 class _Worker:
@@ -59,7 +64,7 @@ class _Worker:
         except PeerGoneError:
             self.close()
         if self._process.returncode == -signal.SIGPROF:
-            return RenderResult("failed", f"it ran for more than {job.cpu_seconds:.3g} s".encode())
+            return RenderResult("exceeded", f"it ran for more than {job.cpu_seconds:.3g} s".encode())
         message = f"The process that runs the chat template was lost, with status {self._process.returncode}."
         raise MachineError(message, "Try again, and check that the host has free memory.", code="template-lost")
 
@@ -83,24 +88,27 @@ class _WorkerPool:
         self._places = threading.Semaphore(MAX_WORKERS)
         self._num_jobs = 0  # running, or waiting for a place
 
-    def run(self, job: RenderJob, cancelled: threading.Event, *, keep_new_worker: bool) -> RenderResult:
+    @property
+    def in_use(self) -> bool:
+        with self._lock:
+            return bool(self._idle or self._num_jobs)
+
+    def run(self, job: RenderJob, cancelled: threading.Event) -> RenderResult:
         with self._lock:
             self._num_jobs += 1
         try:
             with self._places:
-                return self._run_in_place(job, cancelled, keep_new_worker)
+                return self._run_in_place(job, cancelled)
         finally:
             with self._lock:
                 self._num_jobs -= 1
             self.shrink(to=self._num_jobs + 1)
 
-    def _run_in_place(self, job: RenderJob, cancelled: threading.Event, keep_new_worker: bool) -> RenderResult:
+    def _run_in_place(self, job: RenderJob, cancelled: threading.Event) -> RenderResult:
         if cancelled.is_set():
             raise StoppedError
-        worker = self._take_idle()
-        keep = keep_new_worker or worker is not None
         try:
-            worker = worker or _Worker()
+            worker = self._take_idle() or _Worker()
         except OSError as error:
             message = f"The process that runs the chat template cannot start: {error.strerror}."
             raise MachineError(message, "Try again, or raise the limit with ulimit.", code="template-lost") from None
@@ -117,7 +125,7 @@ class _WorkerPool:
         finally:
             with self._lock:
                 self._busy.pop(worker, None)
-        if keep and result.outcome != "failed" and not cancelled.is_set():
+        if result.outcome != "exceeded" and not cancelled.is_set():
             with self._lock:
                 self._idle.append(worker)
         else:
@@ -158,8 +166,8 @@ class ChatTemplate:
         encoded = source.encode(errors="replace")
         if len(encoded) > MAX_TEMPLATE_BYTES:
             raise _unusable(f"it is larger than the limit of {format_bytes(MAX_TEMPLATE_BYTES)}")
-        self._source = encoded.decode()
-        self._defaults = {**special_tokens, "add_generation_prompt": True, "tools": None, "documents": None}
+        self.source = encoded.decode()
+        self._defaults: dict[str, Any] = {**special_tokens, **_DEFAULT_VARIABLES}
         self._closed = threading.Event()
 
     def close(self) -> None:
@@ -167,20 +175,56 @@ class ChatTemplate:
         self._closed.set()
         _POOL.kill_cancelled()
 
-    def check(self) -> None:
-        """Raises if the template cannot run. It leaves no new process behind, since there may never be a chat."""
-        result = _POOL.run(self._job([{"role": "user", "content": "Hello"}], {}), self._closed, keep_new_worker=False)
-        if result.outcome == "failed":
-            raise _unusable(result.text.decode())
+    @contextmanager
+    def probing(self) -> Iterator[TryRender]:
+        """Raises if the template cannot run. It leaves no new process behind, since there may never be a chat.
+
+        All probes share one render's CPU time. Those that come after it is spent count as refused.
+        """
+        was_in_use = _POOL.in_use
+        seconds_left = BASE_RENDER_SECONDS
+
+        def try_render(messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str | None:
+            nonlocal seconds_left
+            if not seconds_left:
+                return None
+            job = self._job(messages, variables)
+            job.cpu_seconds = min(job.cpu_seconds, seconds_left)
+            result = _POOL.run(job, self._closed)
+            seconds_left = 0 if result.outcome == "exceeded" else min(seconds_left, result.cpu_seconds_left)
+            return result.text.decode(errors="surrogatepass") if result.outcome == "rendered" else None
+
+        try:
+            self._check()
+            yield try_render
+        finally:
+            if not was_in_use:
+                end_idle_workers()
+
+    def _check(self) -> None:
+        """Some templates run only with a list of parts as content, and some only with a list of tools."""
+        reason = None
+        for content, tools in (("Hello", None), ([{"type": "text", "text": "Hello"}], None), ("Hello", ())):
+            result = _POOL.run(self._job([{"role": "user", "content": content}], {"tools": tools}), self._closed)
+            if result.outcome in ("rendered", "refused"):
+                self._defaults["tools"] = tools
+                return
+            reason = reason or result.text.decode()
+            if result.outcome == "exceeded":
+                break
+        raise _unusable(reason)
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None) -> str:
-        result = _POOL.run(self._job(messages, variables or {}), self._closed, keep_new_worker=True)
+        """The template has passed its check at launch, so what goes wrong here is due to the request."""
+        result = _POOL.run(self._job(messages, variables or {}), self._closed)
         text = result.text.decode(errors="surrogatepass")
-        if result.outcome == "refused":
-            message = f"The model's chat template refuses this conversation: {text}"
-            raise ConversationRefusedError(message, code="template-refused")
-        if result.outcome == "failed":
-            raise _unusable(text)
+        if result.outcome == "exceeded":
+            message = f"This request is too large to be written as a prompt: {text}."
+            raise InputError(message, "Shorten the conversation.", code="template-refused")
+        if result.outcome != "rendered":
+            message = f"This request cannot be written as a prompt: {text}"
+            remedy = "Check its chat_template_kwargs and its messages."
+            raise ConversationRefusedError(message, remedy, code="template-refused")
         return text
 
     def _job(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> RenderJob:
@@ -189,7 +233,7 @@ class ChatTemplate:
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"A conversation may hold only text, numbers, lists and mappings: {error}.") from None
         cpu_seconds = BASE_RENDER_SECONDS + _SECONDS_PER_MESSAGE_PAIR * len(messages) ** 2
-        return RenderJob(self._source, encoded, min(cpu_seconds, MAX_RENDER_SECONDS))
+        return RenderJob(self.source, encoded, min(cpu_seconds, MAX_RENDER_SECONDS))
 
 
 def _plain(value: object) -> object:

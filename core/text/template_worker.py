@@ -19,6 +19,7 @@ from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from msgspec import Struct
 
 from tplocal.core.protocol.channel import Channel, PeerGoneError
@@ -37,8 +38,10 @@ class RenderJob(Struct):
 
 
 class RenderResult(Struct):
-    outcome: Literal["rendered", "refused", "failed"]
+    # "refused": by `raise_exception`. "raised": any other exception. "exceeded": a limit, which ends the worker.
+    outcome: Literal["rendered", "refused", "raised", "exceeded"]
     text: bytes  # the prompt or the reason, in UTF-8 with any lone surrogates
+    cpu_seconds_left: float = 0.0
 
 
 class _GenerationTag(Extension):
@@ -49,6 +52,19 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Templates that are quadratic in the messages spend that time on reading flags in a namespace.
+
+        A flag cannot lead to Python, so it skips the sandbox's checks, which cost several times the lookup.
+        """
+        if type(obj) is Namespace and not attribute.startswith("_"):
+            value = getattr(obj, attribute, None)
+            if type(value) is bool:
+                return value
+        return super().getattr(obj, attribute)
 
 
 class _RefusedError(Exception):
@@ -67,9 +83,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
 @lru_cache(maxsize=4)
 def _compile(source: str) -> jinja2.Template:
     """With the options and the helpers that transformers gives a template."""
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
-    )
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"])
     sandbox.filters["tojson"] = _to_json
     helpers = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
     return sandbox.from_string(source, helpers)
@@ -80,13 +94,13 @@ def _render(job: RenderJob) -> RenderResult:
         variables = json.loads(job.variables)
         text = _compile(job.source).render(variables)
         if len(text) > MAX_OUTPUT_CHARS:
-            return RenderResult("failed", f"it writes more than {MAX_OUTPUT_CHARS:,} characters".encode())
+            return RenderResult("exceeded", f"it writes more than {MAX_OUTPUT_CHARS:,} characters".encode())
         return RenderResult("rendered", text.encode(errors="surrogatepass"))
     except MemoryError:
-        return RenderResult("failed", f"its values are too large for {format_bytes(MAX_MEMORY_BYTES)}".encode())
+        return RenderResult("exceeded", f"its values are too large for {format_bytes(MAX_MEMORY_BYTES)}".encode())
     except Exception as error:  # a template is a program, and can raise anything
         reason = str(error)[:_MAX_REASON_CHARS].encode(errors="replace")
-        return RenderResult("refused" if isinstance(error, _RefusedError) else "failed", reason)
+        return RenderResult("refused" if isinstance(error, _RefusedError) else "raised", reason)
 
 
 def _lower_limit(kind: int, value: int) -> None:
@@ -107,7 +121,7 @@ def main(fd: int) -> None:
             job = channel.receive()
             signal.setitimer(signal.ITIMER_PROF, job.cpu_seconds)
             result = _render(job)
-            signal.setitimer(signal.ITIMER_PROF, 0)
+            result.cpu_seconds_left, _ = signal.setitimer(signal.ITIMER_PROF, 0)
             channel.send(result)
 
 

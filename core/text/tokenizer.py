@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -24,6 +24,7 @@ from tplocal.core.checkpoint.files import (
 )
 from tplocal.core.errors import InputError, TplocalError
 from tplocal.core.text.baichuan import SentencePieceTokenizer
+from tplocal.core.text.control_tokens import EscapedEncoder
 from tplocal.core.text.parsers.output_parser import visible_markers
 from tplocal.core.text.tekken import load_tekken
 
@@ -40,10 +41,18 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _SENTENCEPIECE_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
 
-class Tokenizer(Protocol):
+class Encoder(Protocol):
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+
+class Tokenizer(Encoder, Protocol):
     size: int  # one more than the highest token id, added tokens included
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+    def added_tokens(self) -> dict[str, bool]:
+        """The tokens that are matched in any text before it is split, and whether each is special."""
+
+    def escaped_encoder(self, control: Collection[str]) -> Encoder:
+        """For a prompt in which some of these tokens are escaped."""
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
         """Without `special`, special tokens are left out, except those that mark reasoning and tool calls."""
@@ -81,6 +90,12 @@ class _JsonTokenizer:
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
         shown = [token for token in tokens if special or token not in self._hidden]
         return str(self._backend.decode(shown, skip_special_tokens=False))
+
+    def added_tokens(self) -> dict[str, bool]:
+        return {entry.content: entry.special for entry in self._backend.get_added_tokens_decoder().values()}
+
+    def escaped_encoder(self, control: Collection[str]) -> Encoder:
+        return EscapedEncoder(self._backend, self.size, control)
 
     def for_llguidance(self) -> str:
         return str(self._backend.to_str())

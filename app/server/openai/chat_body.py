@@ -148,6 +148,7 @@ class ChatBody(ChoicesBody, kw_only=True):
             reasoning_effort=self.effort(),
             thinking_budget=self.budget(),
             answer_prefix=prefix,
+            continue_final_message=bool(self.continue_final_message),
             template_variables=variables | effort_variables(self.effort()) | self.template_variables(),
             **self.constraint(self.response_format),
         )

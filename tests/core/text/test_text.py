@@ -13,7 +13,6 @@ from tplocal.core.errors import InputError
 from tplocal.core.text.chat_request import ChatRequest
 from tplocal.core.text.codec import Codec
 from tplocal.core.text.detokenizer import IncrementalDetokenizer
-from tplocal.core.text.parsers.hermes import HermesFormat
 from tplocal.core.text.printable import printable
 from tplocal.core.text.stop_strings import StopChecker
 from tplocal.core.text.template import ChatTemplate
@@ -27,7 +26,7 @@ CONVERSATION = [
 BUSY_TEMPLATE = """{{ bos_token }}
 {% set state = namespace(count=0) %}
 {% for message in messages %}
-    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% if message.role == 'system' %}{{ message.content }}{% continue %}{% endif %}
     {% set state.count = state.count + 2 * 1 %}
     {% generation %}{{ message | tojson }}{% endgeneration %} {{ state.count }}{{ '-' * 3 }}{{ eos_token }}
 {% endfor %}
@@ -62,15 +61,12 @@ def test_tokens_equal_those_of_transformers(text_files):
 
 def test_the_part_of_an_agents_prompt_that_outlasts_its_reasoning_is_found(tiny):
     template = (
-        "{% for each in messages %}{{ each.role }}:"
+        "{# tools <tool_call> #}{% for each in messages %}{{ each.role }}:"
         "{% if messages[-1].role == 'tool' %}{{ each.reasoning_content }}{% endif %}{{ each.content }};{% endfor %}"
     )
     steps = [{"role": "assistant", "content": "", "reasoning_content": "Hm"}, {"role": "tool", "content": "1"}] * 2
-    codec, request = (
-        Codec(resolve(str(tiny("qwen3_5"))), template),
-        ChatRequest([{"role": "user", "content": "Go"}, *steps]),
-    )
-    codec.tool_format = HermesFormat()
+    codec = Codec(resolve(str(tiny("qwen3_5"))), template)
+    request = ChatRequest([{"role": "user", "content": "Go"}, *steps])
     assert codec.stable_prefix_len(request, codec.encode_chat(request)) == len("user:Go;assistant:")
 
 

@@ -95,7 +95,8 @@ def test_a_templates_process_is_reused_replaced_and_ended():
     worker.wait()
     assert echo.render(HELLO) == "Hello"
     template.end_idle_workers()
-    echo.check()
+    with echo.probing() as try_render:
+        assert try_render(HELLO, {}) == "Hello"
     assert template_workers() == []
 
 
