@@ -108,10 +108,12 @@ def smol():
     """The folder of a small real model, downloaded by the hub's own client."""
     from pathlib import Path
 
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
     from support.checkpoints import SMOL
 
-    return Path(
-        snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns=["*/*"])
-    )
+    # File by file: a mirror may describe a newer revision than the one whose files it holds.
+    tokenizer = ["merges.txt", "special_tokens_map.json", "tokenizer.json", "tokenizer_config.json", "vocab.json"]
+    files = [*tokenizer, "config.json", "generation_config.json", "model.safetensors"]
+    [folder] = {Path(hf_hub_download(SMOL, name)).parent for name in files}
+    return folder
