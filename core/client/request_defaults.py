@@ -6,8 +6,7 @@ from typing import Any
 
 from tplocal.core.text.chat_request import ChatRequest
 
-# The template variables by which a request chooses its reasoning without naming an effort.
-_REASONING_VARIABLES = frozenset({"enable_thinking", "thinking", "reasoning_effort", "thinking_budget"})
+_SWITCHES = ("enable_thinking", "thinking")  # template variables that turn reasoning on or off
 
 
 @dataclass(frozen=True)
@@ -16,9 +15,12 @@ class RequestDefaults:
     reasoning_effort: str | None = None
 
     def with_effort(self, request: ChatRequest) -> ChatRequest:
-        chosen = request.reasoning_effort is not None or _REASONING_VARIABLES & request.template_variables.keys()
-        # A budget asks for reasoning, and leaves open only how hard.
-        contradicted = self.reasoning_effort == "none" and request.thinking_budget
-        if self.reasoning_effort is None or chosen or contradicted:
+        """A request that only asks for reasoning, by a switch or a budget, still leaves open how hard."""
+        variables = request.template_variables
+        if self.reasoning_effort is None or request.reasoning_effort is not None or "reasoning_effort" in variables:
+            return request
+        asked = [variables.get(name) for name in (*_SWITCHES, "thinking_budget")] + [request.thinking_budget]
+        wants_reasoning = next((bool(value) for value in asked if value is not None), None)
+        if wants_reasoning is False or (wants_reasoning and self.reasoning_effort == "none"):
             return request
         return replace(request, reasoning_effort=self.reasoning_effort)
