@@ -1,8 +1,10 @@
 """The one chat path. The terminal app, the plain chat, the Python API and every HTTP dialect call `start_chat`."""
 
 from collections.abc import AsyncIterator, Iterator, Mapping
+from functools import partial
 from typing import Any, Literal
 
+from tplocal.core.client.constraint import ThinkingBudget
 from tplocal.core.client.engine_client import EngineClient
 from tplocal.core.client.generation import Generation
 from tplocal.core.text.chat_request import ChatRequest
@@ -90,16 +92,15 @@ def start_chat(
     else:
         prompt = codec.encode_chat(request)
         continues = bool(request.answer_prefix)
+    new_parser = partial(OutputParser, codec.prompt_end(prompt), codec.tool_format, request.tools)
+    budget = None if request.thinking_budget is None else ThinkingBudget(request.thinking_budget, new_parser)
     generations = client.submit_n(
         prompt,
         sampling,
         n,
         continues=continues,
         grammar=codec.grammar_matcher(request, prompt),
+        thinking_budget=budget,
         stable_prefix_len=codec.stable_prefix_len(request, prompt) if client.needs_stable_prefix else 0,
     )
-    prompt_end = codec.prompt_end(prompt)
-    return [
-        ChatStream(each, OutputParser(prompt_end, codec.tool_format, request.tools), request.parallel_tool_calls)
-        for each in generations
-    ]
+    return [ChatStream(each, new_parser(), request.parallel_tool_calls) for each in generations]

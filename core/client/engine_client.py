@@ -10,6 +10,7 @@ from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+from tplocal.core.client.constraint import Constraint, ThinkingBudget
 from tplocal.core.client.generation import Generation
 from tplocal.core.client.metrics import Metrics
 from tplocal.core.client.request_defaults import RequestDefaults
@@ -25,7 +26,6 @@ from tplocal.core.text.codec import Codec
 from tplocal.core.text.detokenizer import IncrementalDetokenizer
 from tplocal.core.text.stop_strings import StopChecker
 from tplocal.core.text.template import end_idle_workers
-from tplocal.core.units import ceil_div
 
 if TYPE_CHECKING:
     from tplocal.core.text.grammar import GrammarMatcher
@@ -56,7 +56,7 @@ class EngineClient:
         self._rank0: RankProcess | None = None
         self._ids = itertools.count()
         self._open: dict[int, Generation] = {}
-        self._grammars: dict[int, GrammarMatcher] = {}
+        self._constraints: dict[int, Constraint] = {}
         self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "tplocal-grammar")
         self._lock = threading.Lock()
         self._end_cause: TplocalError | None = None
@@ -79,6 +79,7 @@ class EngineClient:
         *,
         continues: bool,
         grammar: "GrammarMatcher | None" = None,
+        thinking_budget: ThinkingBudget | None = None,
         stable_prefix_len: int = 0,
         fixed_num_draft_tokens: int | None = None,
     ) -> Generation:
@@ -88,6 +89,7 @@ class EngineClient:
         room = self.plan.parallel.context - len(prompt)
         stop_strings = () if grammar else sampling.stop  # one would cut off what the grammar promises
         hidden_stops = self.codec.stop_string_tokens(stop_strings)
+        constraint, first_bitmask = self._constraint(grammar, thinking_budget)
         request = Request(
             id=next(self._ids),
             prompt=prompt,
@@ -95,7 +97,8 @@ class EngineClient:
             seed=secrets.randbits(63) if sampling.seed is None else sampling.seed,
             max_tokens=min(sampling.max_tokens or room, room),
             stop_tokens=self._stop_tokens(sampling, grammar).union(hidden_stops),
-            grammar_bitmask=self._bitmask(grammar) if grammar else None,
+            grammar_bitmask=first_bitmask,
+            constrained_from=constraint.starts_at if constraint else None,
             stable_prefix_len=stable_prefix_len,
             fixed_num_draft_tokens=fixed_num_draft_tokens,
         )
@@ -107,8 +110,8 @@ class EngineClient:
         with self._lock:
             self._require_rank0().send(request)
             self._open[request.id] = generation
-            if grammar:
-                self._grammars[request.id] = grammar
+            if constraint:
+                self._constraints[request.id] = constraint
         return generation
 
     def submit_n(
@@ -119,6 +122,7 @@ class EngineClient:
         *,
         continues: bool,
         grammar: "GrammarMatcher | None" = None,
+        thinking_budget: ThinkingBudget | None = None,
         stable_prefix_len: int = 0,
     ) -> list[Generation]:
         """Parallel sampling: `n` requests for one prompt. If one is refused, the others are cancelled."""
@@ -133,6 +137,7 @@ class EngineClient:
                     _with_seed_offset(options, index),
                     continues=continues,
                     grammar=grammar.copy() if grammar else None,
+                    thinking_budget=thinking_budget,
                     stable_prefix_len=stable_prefix_len,
                 )
                 generations.append(generation)
@@ -199,15 +204,25 @@ class EngineClient:
             return self.codec.stop_tokens
         return frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else self.codec.stop_tokens)
 
-    def _bitmask(self, grammar: "GrammarMatcher") -> bytes:
-        # A model's vocabulary is often padded beyond its tokenizer's.
-        return grammar.bitmask().ljust(ceil_div(self.plan.checkpoint.model.vocab_size, 8), b"\0")
+    def _constraint(
+        self, grammar: "GrammarMatcher | None", budget: ThinkingBudget | None
+    ) -> tuple[Constraint | None, bytes | None]:
+        """Also returns the first token's bitmask, if it needs one."""
+        if not (grammar or budget):
+            return None, None
+        constraint = Constraint(self.codec, self.plan.checkpoint.model.vocab_size, grammar, budget)
+        if constraint.starts_at:
+            return constraint, None
+        bitmask = constraint.bitmask(())
+        return (constraint if bitmask else None), bitmask
 
-    def _advance_grammar(self, output: RequestOutput, generation: Generation, grammar: "GrammarMatcher") -> None:
+    def _send_bitmask(self, request_id: int, generation: Generation, constraint: Constraint) -> None:
         """The scheduler holds a constrained sequence back until its next bitmask arrives."""
         try:
-            grammar.accept_token(output.sampled.token)
-            self._require_rank0().send(GrammarBitmask(output.id, self._bitmask(grammar)))
+            bitmask = constraint.bitmask(generation.tokens)
+            if bitmask is None:
+                self._constraints.pop(request_id, None)
+            self._require_rank0().send(GrammarBitmask(request_id, bitmask))
         except TplocalError as error:
             generation._finish(error)
         except BaseException as error:  # a panic in llguidance is not an Exception, and must end only this request
@@ -220,7 +235,7 @@ class EngineClient:
 
     def _release(self, request_id: int) -> None:
         with self._lock:
-            self._grammars.pop(request_id, None)
+            self._constraints.pop(request_id, None)
             if self._open.pop(request_id, None) and self._rank0:
                 self._rank0.send(Abort(request_id))
 
@@ -259,8 +274,9 @@ class EngineClient:
             return
         generation._receive(output)
         self.metrics.record_token(generation)
-        if grammar := self._grammars.get(output.id):
-            self._grammar_threads.submit(self._advance_grammar, output, generation, grammar)
+        constraint = self._constraints.get(output.id)
+        if constraint and len(generation.tokens) >= constraint.starts_at:
+            self._grammar_threads.submit(self._send_bitmask, output.id, generation, constraint)
 
     def _non_finite_logits(self) -> RankError:
         message = "The model produced logits that are not finite numbers."

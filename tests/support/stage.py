@@ -82,15 +82,21 @@ class _ScriptedRanks:
     def __init__(self, script, plan, client, emit, on_ready, stall_timeout):
         self.script, self.plan, self.client, self.emit, self.on_ready = script, plan, client, emit, on_ready
         self.request, self.tokens = None, deque()
-        self.constrained = self.awaits_bitmask = False  # as in the scheduler: one token for each bitmask
+        self.free_tokens, self.has_bitmask = (
+            math.inf,
+            False,
+        )  # past these, one token for each bitmask
 
     def send(self, command):
         if isinstance(command, GrammarBitmask):
-            self.awaits_bitmask = False
+            self.has_bitmask = True
+            if command.bitmask is None:
+                self.free_tokens = math.inf
         if not isinstance(command, Request | Abort):
             return
-        self.constrained = isinstance(command, Request) and command.grammar_bitmask is not None
-        self.awaits_bitmask = False
+        if isinstance(command, Request):
+            self.free_tokens = math.inf if command.constrained_from is None else command.constrained_from
+            self.has_bitmask = command.grammar_bitmask is not None
         reply = self.client.codec.encode(self.script.reply) if isinstance(command, Request) else []
         self.request, self.tokens, self.due = command.id, deque([*reply, 2] if reply else []), time.monotonic()
 
@@ -114,8 +120,9 @@ class _ScriptedRanks:
         began, numbers, lines = time.monotonic(), itertools.count(), 0
         while not stop.wait(0.002) and not unwanted():
             self._fail_if_told()
-            while self.tokens and self.due < time.monotonic() and not self.awaits_bitmask:
-                self.awaits_bitmask = self.constrained
+            while self.tokens and self.due < time.monotonic() and (self.free_tokens > 0 or self.has_bitmask):
+                self.free_tokens -= 1
+                self.has_bitmask = False
                 self.due += 1 / self.script.tokens_per_second
                 output = RequestOutput(
                     self.request, SampledToken(self.tokens.popleft()), None if self.tokens else "stop", 0
