@@ -9,8 +9,11 @@ from tplocal.app.server.errors import HttpError
 from tplocal.app.server.gateway import gateway
 from tplocal.app.server.http import RequestContext, json_response
 from tplocal.app.server.openai.chat_body import ChatBody, Message
+from tplocal.core.client.engine_client import EngineClient
 from tplocal.core.errors import InputError, TplocalError
-from tplocal.core.text.codec import Codec
+
+# Clients look for the context under the name that vLLM, OpenRouter, Groq, Mistral or Anthropic gives it.
+_CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "max_context_length", "max_input_tokens")
 
 
 async def health(request: Request) -> Response:
@@ -24,25 +27,27 @@ async def health(request: Request) -> Response:
     return JSONResponse({"status": "unavailable", "reason": reason}, 503) if reason else JSONResponse({"status": "ok"})
 
 
-def _entry(request: Request) -> Json:
-    """With the fields of both dialects, which share this route."""
+def _entries(request: Request) -> list[Json]:
+    """One for each served name, with the fields of both dialects, which share this route."""
     session, client = gateway(request).current()
-    name = session.settings.served_name
-    context = client.plan.parallel.context
-    openai = {"id": name, "object": "model", "created": 0, "owned_by": "tplocal", "max_model_len": context}
-    return openai | {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    context = dict.fromkeys(_CONTEXT_FIELDS, client.plan.parallel.context)
+    openai = {"object": "model", "created": 0, "owned_by": "tplocal"}
+    anthropic = {"type": "model", "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
+    names = session.settings.served_names
+    return [{"id": name, "display_name": name} | openai | anthropic | context for name in names]
 
 
 async def list_models(request: Request) -> Response:
-    entry = _entry(request)
-    page = {"has_more": False, "first_id": entry["id"], "last_id": entry["id"]}
-    return json_response({"object": "list", "data": [entry], **page})
+    entries = _entries(request)
+    page = {"has_more": False, "first_id": entries[0]["id"], "last_id": entries[-1]["id"]}
+    return json_response({"object": "list", "data": entries, **page})
 
 
 async def retrieve_model(request: Request) -> Response:
-    if (entry := _entry(request))["id"] != request.path_params["name"]:
-        raise HttpError(404, f"The model here is {entry['id']}.", "model_not_found")
-    return json_response(entry)
+    entries = {entry["id"]: entry for entry in _entries(request)}
+    if request.path_params["name"] not in entries:
+        raise HttpError(404, f"The model here is {' or '.join(entries)}.", "model_not_found")
+    return json_response(entries[request.path_params["name"]])
 
 
 class TokenizeBody(ChatBody, kw_only=True):
@@ -50,17 +55,18 @@ class TokenizeBody(ChatBody, kw_only=True):
     prompt: str | None = None
     add_special_tokens: bool = True
 
-    def encode(self, codec: Codec) -> list[int]:
+    def encode(self, client: EngineClient) -> list[int]:
+        codec = client.codec
         if (self.prompt is None) == (not self.messages):
             raise InputError("Give either prompt or messages.")
         if self.prompt is None:
-            return codec.encode_chat(self.request(), limit=codec.max_counted_tokens)
+            return codec.encode_chat(client.defaults.with_effort(self.request()), limit=codec.max_counted_tokens)
         return codec.encode(self.prompt, add_special_tokens=self.add_special_tokens, limit=codec.max_counted_tokens)
 
 
 async def tokenize(request: Request) -> Response:
     async with RequestContext(request, TokenizeBody, generates=False) as context:
-        tokens = await context.run_in_thread(lambda: context.body.encode(context.client.codec))
+        tokens = await context.run_in_thread(lambda: context.body.encode(context.client))
     max_model_len = context.client.plan.parallel.context
     return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": max_model_len})
 

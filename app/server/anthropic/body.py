@@ -52,7 +52,8 @@ class MessagesBody(GenerationBody, kw_only=True):
         configs = [*(message.output_config for message in reversed(self.messages)), self.output_config]
         return next((config.effort for config in configs if config and config.effort), None)
 
-    def request(self) -> ChatRequest:
+    def request(self, default_effort: str | None) -> ChatRequest:
+        """`default_effort` is the launch's."""
         if not self.messages:
             raise InputError("A conversation needs at least one message.")
         choice = self.tool_choice or _ToolChoice("auto")
@@ -69,8 +70,8 @@ class MessagesBody(GenerationBody, kw_only=True):
         named = [choice.name] if choice.type == "tool" else []
         offered, required = tools.toolset.choose(mode, named)
         effort = self.effort(self._own_effort())
-        # In this dialect, a model reasons only if it is asked to.
-        unasked = {"enable_thinking": False} if effort is None else {}
+        # In this dialect, a model reasons only if the request or the launch asks it to.
+        unasked = {} if effort or default_effort or self.budget() else {"enable_thinking": False}
         return ChatRequest(
             normalize_messages(messages),
             tools=offered,

@@ -27,14 +27,15 @@ _SIGNATURE = "tplocal"
 async def count_tokens(request: Request) -> Response:
     async with RequestContext(request, MessagesBody, generates=False) as context:
         codec = context.client.codec
-        chat = await context.run_in_thread(context.body.request)
+        defaults = context.client.defaults
+        chat = await context.run_in_thread(lambda: defaults.with_effort(context.body.request(defaults.reasoning_effort)))
         tokens = await context.run_in_thread(lambda: codec.encode_chat(chat, limit=codec.max_counted_tokens))
     return json_response({"input_tokens": len(tokens)})
 
 
 async def messages(request: Request) -> Response:
     context = RequestContext(request, MessagesBody)
-    starting = await context.start_answer(MessagesBody.request)
+    starting = await context.start_answer(lambda body: body.request(context.client.defaults.reasoning_effort))
     message: Json = {
         "id": new_id("msg_"),
         "type": "message",

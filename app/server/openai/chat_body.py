@@ -14,6 +14,7 @@ from tplocal.core.errors import InputError
 from tplocal.core.text.chat_request import ChatRequest
 
 _ROLES = {"developer": "system", "function": "tool"}
+_MODES = {"none": "none", "auto": "auto", "required": "required", "any": "required"}
 
 
 class _Called(Struct):
@@ -34,7 +35,7 @@ class _ToolCall(Struct):
 
 
 class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    role: str
     content: Content = None
     refusal: str | None = None
     name: str | None = None
@@ -102,7 +103,7 @@ class ChatBody(ChoicesBody, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
     tools: list[_Tool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | _ToolChoice | None = None
+    tool_choice: Literal["none", "auto", "required", "any"] | _ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     response_format: Format | None = None
     add_generation_prompt: bool = True
@@ -115,7 +116,8 @@ class ChatBody(ChoicesBody, kw_only=True):
     def custom_tools(self) -> set[str]:
         return {tool.name for tool in self.tools or () if tool.type == "custom"}
 
-    def _choose_tools(self) -> tuple[list[Json], list[str]]:
+    def _choose_tools(self) -> tuple[list[Json], list[str], bool]:
+        """The tools to offer, those of which one must be called, and whether several calls may come."""
         toolset = Toolset()
         for tool in self.tools or ():
             if tool.definition:
@@ -124,14 +126,16 @@ class ChatBody(ChoicesBody, kw_only=True):
                 toolset.leave_out(tool.type)
         choice = self.tool_choice or "auto"
         if isinstance(choice, str):
-            return toolset.choose(choice)
+            choice = _ToolChoice(choice)
+        parallel = self.parallel_tool_calls is not False
+        if choice.type in _MODES:  # clients that also speak Anthropic's dialect send the mode as an object
+            return *toolset.choose(_MODES[choice.type]), parallel
         if allowed := choice.allowed_tools:
-            return toolset.choose(allowed.mode, [tool.name for tool in allowed.tools])
-        return toolset.choose("required", [choice.name])
+            return *toolset.choose(allowed.mode, [tool.name for tool in allowed.tools]), parallel
+        return *toolset.choose("required", [choice.name]), False
 
     def request(self) -> ChatRequest:
-        tools, required = self._choose_tools()
-        named = isinstance(self.tool_choice, _ToolChoice) and not self.tool_choice.allowed_tools
+        tools, required, parallel = self._choose_tools()
         messages = [message.for_template() for message in self.messages]
         variables: Json = {"add_generation_prompt": self.add_generation_prompt}
         prefix = ""
@@ -144,7 +148,7 @@ class ChatBody(ChoicesBody, kw_only=True):
             normalize_messages(messages),
             tools=tools,
             required_tools=required,
-            parallel_tool_calls=self.parallel_tool_calls is not False and not named,
+            parallel_tool_calls=parallel,
             reasoning_effort=self.effort(),
             thinking_budget=self.budget(),
             answer_prefix=prefix,
