@@ -50,6 +50,15 @@ async def retrieve_model(request: Request) -> Response:
     return json_response(entries[request.path_params["name"]])
 
 
+async def tokenizer_info(request: Request) -> Response:
+    """As vLLM's, from which lm-eval learns the special tokens and the chat template."""
+    _, client = gateway(request).current()
+    codec = client.codec
+    tokens = dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token")) | codec.special_tokens
+    context = client.plan.parallel.context
+    return json_response(tokens | {"chat_template": codec.template_source or None, "model_max_length": context})
+
+
 class TokenizeBody(ChatBody, kw_only=True):
     messages: list[Message] = field(default_factory=list)
     prompt: str | None = None

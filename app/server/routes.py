@@ -29,6 +29,7 @@ _GET: dict[str, _Handler] = {
     "/health": model_routes.health,
     "/metrics": metrics,
     "/v1/models": model_routes.list_models,
+    "/tokenizer_info": model_routes.tokenizer_info,
 }
 _POST: dict[str, tuple[_Handler, type[Body]]] = {
     "/v1/chat/completions": (chat_completions, ChatBody),

@@ -25,6 +25,11 @@ class Function(Struct, kw_only=True):
         return described | ({"strict": True} if self.strict else {})
 
 
+def tool_call(call_id: str, name: str, arguments: object) -> Json:
+    """A past call. `arguments` may be broken JSON, since our own cut-off calls come back in the history."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 def object_schema(required: Json, optional: Json | None = None) -> Json:
     return {"type": "object", "properties": required | (optional or {}), "required": list(required)}
 

@@ -3,11 +3,13 @@
 import json
 import socket
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 
 from support.stage import Script, stage
+from tplocal.app.instance.instance import Instance
+from tplocal.app.server.server import ApiServer
 from tplocal.core.client.session import Session
 from tplocal.core.errors import RankError
 from tplocal.core.protocol.reports import EngineOutputs, RequestOutput, SampledToken, SchedulerStats
@@ -62,6 +64,41 @@ class Rank:
             self._client.deliver(0, EngineOutputs([output], SchedulerStats(0, 0, 0, 100, 0)))
 
 
+class TextRank(Rank):
+    """Answers with the text that `reply` gives for the prompt's. A `CutOff` ends as if it had met its limit."""
+
+    def __init__(self, reply):
+        super().__init__()
+        self.reply = reply
+        self.prompt = []  # the tokens that `reply` is answering
+        self.exchanges = []  # the tokens of each prompt and of its answer
+
+    def _answer(self, request):
+        codec = self._client.codec
+        self.prompt = request.prompt
+        text = self.reply(codec.decode(request.prompt, special=True))
+        whole = codec.encode(text, add_special_tokens=False)
+        if not isinstance(text, CutOff):
+            whole.append(min(request.stop_tokens))
+        tokens = whole[: request.max_tokens]
+        finish = "stop" if tokens[-1] in request.stop_tokens else "length"
+        outputs = [RequestOutput(request.id, SampledToken(token), None, 0) for token in tokens]
+        outputs[-1].finish = finish
+        self.exchanges.append((request.prompt, tokens))
+        self._client.deliver(0, EngineOutputs(outputs, SchedulerStats(0, 0, 0, 100, 0)))
+
+
+class CutOff(str):
+    pass
+
+
+def qwen_call(name, **arguments):
+    """A tool call as Qwen3.5 and later write it."""
+    values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
 def _sampled(token, top):
     if top is None:
         return SampledToken(token)
@@ -86,3 +123,17 @@ def connect(client):
 def raw_post(path, body, length=None):
     data = json.dumps(body).encode()
     return f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(data)}\r\n\r\n".encode() + data
+
+
+@contextmanager
+def scripted_instance(model, rank, name=None, **settings):
+    """As `tplocal serve`: registered, and with its API on a free port. It may not be ready yet."""
+    settings = Settings(model=str(model), port=0, **settings)
+    with pytest.MonkeyPatch.context() as patch:
+        stage(patch, 1, Script())
+        patch.setattr("tplocal.core.client.session.Supervisor", rank)
+        with ApiServer(settings) as server, closing(Instance(settings, name)) as instance:
+            server.serve(instance.session)
+            instance.monitor.set(api_url=f"{server.url}/v1")
+            instance.start()
+            yield instance

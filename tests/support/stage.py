@@ -82,10 +82,7 @@ class _ScriptedRanks:
     def __init__(self, script, plan, client, emit, on_ready, stall_timeout):
         self.script, self.plan, self.client, self.emit, self.on_ready = script, plan, client, emit, on_ready
         self.request, self.tokens = None, deque()
-        self.free_tokens, self.has_bitmask = (
-            math.inf,
-            False,
-        )  # past these, one token for each bitmask
+        self.free_tokens, self.has_bitmask = (math.inf, False)  # past these, one token for each bitmask
 
     def send(self, command):
         if isinstance(command, GrammarBitmask):

@@ -8,8 +8,8 @@ from msgspec import Struct
 from tplocal.app.server.anthropic.tools import MessagesTools
 from tplocal.app.server.bodies import Json
 from tplocal.app.server.content import Content, system_text, text_of
-from tplocal.app.server.conversation import normalize_messages, tool_call
 from tplocal.app.server.options import Format, GenerationBody
+from tplocal.app.server.tools import tool_call
 from tplocal.core.errors import InputError
 from tplocal.core.text.chat_request import ChatRequest
 
@@ -73,7 +73,7 @@ class MessagesBody(GenerationBody, kw_only=True):
         # In this dialect, a model reasons only if the request or the launch asks it to.
         unasked = {} if effort or default_effort or self.budget() else {"enable_thinking": False}
         return ChatRequest(
-            normalize_messages(messages),
+            messages,
             tools=offered,
             required_tools=required,
             parallel_tool_calls=not (choice.disable_parallel_tool_use or named),

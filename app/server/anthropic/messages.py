@@ -28,7 +28,9 @@ async def count_tokens(request: Request) -> Response:
     async with RequestContext(request, MessagesBody, generates=False) as context:
         codec = context.client.codec
         defaults = context.client.defaults
-        chat = await context.run_in_thread(lambda: defaults.with_effort(context.body.request(defaults.reasoning_effort)))
+        chat = await context.run_in_thread(
+            lambda: defaults.with_effort(context.body.request(defaults.reasoning_effort))
+        )
         tokens = await context.run_in_thread(lambda: codec.encode_chat(chat, limit=codec.max_counted_tokens))
     return json_response({"input_tokens": len(tokens)})
 

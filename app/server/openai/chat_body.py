@@ -6,14 +6,12 @@ from msgspec import Struct
 
 from tplocal.app.server.bodies import Json
 from tplocal.app.server.content import Content, system_text, text_of
-from tplocal.app.server.conversation import effort_variables, normalize_messages, tool_call
 from tplocal.app.server.openai.choices import ChoicesBody, TopCount
 from tplocal.app.server.options import Format, GenerationBody
-from tplocal.app.server.tools import CustomTool, Function, Toolset
+from tplocal.app.server.tools import CustomTool, Function, Toolset, tool_call
 from tplocal.core.errors import InputError
 from tplocal.core.text.chat_request import ChatRequest
 
-_ROLES = {"developer": "system", "function": "tool"}
 _MODES = {"none": "none", "auto": "auto", "required": "required", "any": "required"}
 
 
@@ -56,9 +54,8 @@ class Message(Struct):
             "tool_calls": [call.for_template() for call in calls],
             "tool_call_id": self.tool_call_id,
         }
-        role = _ROLES.get(self.role, self.role)
-        content = system_text(self.content) if role == "system" else text_of(self.content or self.refusal)
-        return {"role": role, "content": content} | {key: each for key, each in extras.items() if each}
+        content = system_text(self.content) if self.role == "system" else text_of(self.content or self.refusal)
+        return {"role": self.role, "content": content} | {key: each for key, each in extras.items() if each}
 
 
 class _Tool(Struct):
@@ -145,7 +142,7 @@ class ChatBody(ChoicesBody, kw_only=True):
             prefix = messages.pop()["content"]
             variables = {}
         return ChatRequest(
-            normalize_messages(messages),
+            messages,
             tools=tools,
             required_tools=required,
             parallel_tool_calls=parallel,
@@ -153,6 +150,6 @@ class ChatBody(ChoicesBody, kw_only=True):
             thinking_budget=self.budget(),
             answer_prefix=prefix,
             continue_final_message=bool(self.continue_final_message),
-            template_variables=variables | effort_variables(self.effort()) | self.template_variables(),
+            template_variables=variables | self.template_variables(),
             **self.constraint(self.response_format),
         )

@@ -5,7 +5,6 @@ from typing import Literal
 from msgspec import Struct
 
 from tplocal.app.server.bodies import Json, convert
-from tplocal.app.server.conversation import effort_variables, normalize_messages
 from tplocal.app.server.openai.choices import TopCount
 from tplocal.app.server.openai.responses_input import read_items
 from tplocal.app.server.openai.responses_tools import ResponsesTools, function_name
@@ -73,15 +72,14 @@ class ResponsesBody(GenerationBody, kw_only=True):
         else:
             offered, required = tools.toolset.choose("required", [choice.function])
             parallel = False
-        effort = self.effort(_updated_effort(items))
         return ChatRequest(
-            normalize_messages(messages),
+            messages,
             tools=offered,
             required_tools=required,
             parallel_tool_calls=parallel,
-            reasoning_effort=effort,
+            reasoning_effort=self.effort(_updated_effort(items)),
             thinking_budget=self.budget(),
-            template_variables=effort_variables(effort) | self.template_variables(),
+            template_variables=self.template_variables(),
             **self.constraint(self.text.format if self.text else None),
         )
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from tplocal.app.server.bodies import Json, convert
 from tplocal.app.server.content import json_text, system_text, text_of
-from tplocal.app.server.conversation import tool_call
 from tplocal.app.server.openai.responses_tools import ResponsesTools, function_name, past_arguments
+from tplocal.app.server.tools import tool_call
 
 _MISSING_ITEM = "[An earlier part of the conversation is not available.]"
 

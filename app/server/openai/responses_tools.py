@@ -102,7 +102,8 @@ def past_arguments(item: Json) -> Any:
     arguments = item.get(built_in.field)
     if not isinstance(arguments, dict):
         return {}
-    return {key: value for key, value in arguments.items() if value and key in built_in.parameters["properties"]}
+    # In the schema's order, which is the model's: clients send the keys back in their own.
+    return {key: arguments[key] for key in built_in.parameters["properties"] if arguments.get(key)}
 
 
 def _is_client_search(tool: Json) -> bool:
