@@ -1,39 +1,28 @@
 """The launch options, each declared once, as a field of `Settings` with its `OptionSpec`.
 
 The command line (flags, help, completion, vLLM's synonyms), profile keys, Python keywords and the terminal app's form
-are all derived from `OPTIONS`, so a new option is one new field here.
+are all derived from `OPTIONS`, so a new option is one new field, here or in `ModelSettings`.
 """
 
 import difflib
 import os
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
-from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from tplocal.core import option_spec as values
 from tplocal.core.errors import Fix, InputError
-from tplocal.core.option_spec import Choice, FormField, Number, OptionSpec, VllmFlag, WholeNumber
+from tplocal.core.model_settings import DTYPE_BYTES as DTYPE_BYTES
+from tplocal.core.model_settings import MAX_RANKS as MAX_RANKS
+from tplocal.core.model_settings import Dtype as Dtype
+from tplocal.core.model_settings import ModelSettings
+from tplocal.core.option_spec import Choice, FormField, Number, OptionSpec, WholeNumber
 from tplocal.core.option_spec import flag_of as flag_of
-
-Dtype = Literal["bfloat16", "float16", "float32"]
-DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
-MAX_RANKS = 64
-MAX_BATCH = 256
 
 _EFFORTS = Choice(
     "auto", "none", "minimal", "low", "medium", "high", "xhigh", "max", synonyms={"off": "none"}, unset="auto"
 )
-_DTYPE_SYNONYMS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
-
-
-def _vllm_max_num_seqs(value: str) -> str:
-    return str(MAX_BATCH) if value.isdecimal() and int(value) > MAX_BATCH else value
-
-
-def _vllm_kv_cache_dtype(value: str) -> str:
-    return "fp8" if value == "fp8_e4m3" else value
 
 
 def _request_default(parse: Callable[[object], object], metavar: str, label: str, meaning: str) -> OptionSpec:
@@ -42,157 +31,9 @@ def _request_default(parse: Callable[[object], object], metavar: str, label: str
     return OptionSpec(parse, metavar, f"{meaning} For requests that give none.", form, auto=True, request_default=True)
 
 
-class Settings(Struct, frozen=True, kw_only=True):
-    """What the user asks for, in the order of `--help`. None leaves the choice to the planner."""
+class Settings(ModelSettings, frozen=True, kw_only=True):
+    """What the user asks for, in the order of `--help`. These fields say how the model is run and served."""
 
-    # In the terminal app, these two have panels of their own in place of form fields.
-    model: Annotated[
-        str, OptionSpec(values.parse_text, "MODEL", "A hub id or a folder.", completion="models", path=True)
-    ] = ""
-    gpus: Annotated[
-        Literal["all", "cpu"] | tuple[str, ...],
-        OptionSpec(
-            values.parse_gpus,
-            "LIST",
-            "all (the default), cpu, or indices or UUIDs such as 0,2.",
-            mistaken_for=("devices",),
-            completion="devices",
-            auto=True,
-        ),
-    ] = "all"
-    revision: Annotated[
-        str | None,
-        OptionSpec(
-            values.parse_text,
-            "REV",
-            "A branch, tag or commit of the model on the hub.",
-            FormField("advanced", "Revision", "A branch, tag or commit of the model on the hub.", "main"),
-            auto=True,
-        ),
-    ] = None
-    tp: Annotated[
-        int | None,
-        OptionSpec(
-            WholeNumber(1, MAX_RANKS),
-            "N",
-            "The number of ranks, or auto (the default).",
-            FormField("everyday", "Ranks", "How many cards share the model (TP). Auto takes the fastest number."),
-            VllmFlag("tensor_parallel_size", short_flags=("-tp",)),
-            auto=True,
-        ),
-    ] = None
-    split: Annotated[
-        tuple[float, ...] | None,
-        OptionSpec(
-            values.parse_shares,
-            "LIST",
-            "Each card's share of the model, such as 2,1,1.",
-            FormField("limits", "Split", "Each card's share, such as 2,1,1. Auto follows their speed."),
-            auto=True,
-        ),
-    ] = None
-    context: Annotated[
-        int | Literal["max"] | None,
-        OptionSpec(
-            values.parse_context,
-            "TOKENS",
-            "The longest sequence, such as 8192 or 32k, or max for the longest that fits.",
-            FormField("everyday", "Context", "The longest conversation in tokens, such as 8192, 32k or max."),
-            VllmFlag("max_model_len", translate=values.vllm_tokens),
-            mistaken_for=("context_length", "ctx"),
-            unit=values.tokens_with_unit,
-            auto=True,
-        ),
-    ] = None
-    cache: Annotated[
-        int | None,
-        OptionSpec(
-            values.parse_sequence_tokens,
-            "TOKENS",
-            "The size of the KV cache, for all sequences together.",
-            FormField("memory", "Cache", "Tokens of memory for all conversations together."),
-            unit=values.tokens_with_unit,
-            auto=True,
-        ),
-    ] = None
-    max_batch: Annotated[
-        int,
-        OptionSpec(
-            WholeNumber(1, MAX_BATCH),
-            "N",
-            "The most sequences that run at once ({default}).",
-            FormField("limits", "Batch", "The most requests that are answered at once."),
-            VllmFlag(
-                "max_num_seqs",
-                translate=_vllm_max_num_seqs,
-                note=f"At most {MAX_BATCH} sequences run at once, not {{given}}. The others wait their turn.",
-            ),
-        ),
-    ] = 32
-    gpu_memory_utilization: Annotated[
-        float | None,
-        OptionSpec(
-            values.parse_memory_fraction,
-            "SHARE",
-            "The most that is taken of each card's memory, such as 0.9.",
-            FormField("limits", "VRAM cap", "The most that is taken of each card, such as 0.8.", "none"),
-            auto=True,
-        ),
-    ] = None
-    dtype: Annotated[
-        Dtype | None,
-        OptionSpec(
-            Choice("auto", *DTYPE_BYTES, synonyms=_DTYPE_SYNONYMS),
-            "NAME",
-            "auto (the default), bfloat16, float16 or float32.",
-            FormField("everyday", "Dtype", "The number format to compute in."),
-            auto=True,
-        ),
-    ] = None
-    quantize: Annotated[
-        Literal["fp8", "int4"] | None,
-        OptionSpec(
-            Choice("fp8", "int4", "none"),
-            "NAME",
-            "fp8 or int4: shrink a 16-bit model while loading it, at some cost in quality.",
-            FormField("memory", "Quantise", "Shrinks a 16-bit model as it loads. int4 costs more quality.", "no"),
-            auto=True,
-        ),
-    ] = None
-    kv_cache: Annotated[
-        Literal["fp8"] | None,
-        OptionSpec(
-            Choice("fp8", "none"),
-            "NAME",
-            "fp8 halves the memory of the context, at a small cost in quality.",
-            FormField("memory", "KV cache", "fp8 doubles the context that fits, for a little quality.", "as dtype"),
-            VllmFlag("kv_cache_dtype", translate=_vllm_kv_cache_dtype),
-            auto=True,
-        ),
-    ] = None
-    speculate: Annotated[
-        Literal["on", "off"],
-        OptionSpec(
-            Choice("on", "off", synonyms=values.ON_OFF),
-            "on|off",
-            "Verify several guessed tokens in one step, where that pays ({default}).",
-            FormField("speculation", "Speculate", "Checks several guessed tokens at once: same text, sooner."),
-            auto=True,
-        ),
-    ] = "on"
-    draft: Annotated[
-        str | None,
-        OptionSpec(
-            values.parse_text_or_none,
-            "MODEL",
-            "A small model with the same tokenizer, to make the guesses.",
-            FormField("speculation", "Draft", "A small model of the same family, to make better guesses.", "none"),
-            mistaken_for=("draft_model",),
-            completion="models",
-            auto=True,
-            path=True,
-        ),
-    ] = None
     chat_template: Annotated[
         str | None,
         OptionSpec(
@@ -356,15 +197,6 @@ class Settings(Struct, frozen=True, kw_only=True):
             api_server=True,
         ),
     ] = 128
-
-    @property
-    def context_tokens(self) -> int | None:
-        """The context, if it was given as a number."""
-        return None if self.context == "max" else self.context
-
-    @property
-    def used_draft(self) -> str | None:
-        return self.draft if self.speculate == "on" else None
 
     @property
     def served_names(self) -> tuple[str, ...]:

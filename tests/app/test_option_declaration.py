@@ -55,7 +55,7 @@ print(json.dumps({
 @pytest.mark.usefixtures("own_home")
 def test_a_new_option_takes_one_declaration(tmp_path, monkeypatch):
     package = shutil.copytree(REPOSITORY / "packaging" / "src" / "tplocal", tmp_path / "tplocal")
-    source = package / "core" / "settings.py"
+    source = package / "core" / "model_settings.py"
     source.write_text(source.read_text().replace("\n    @property", f"{NEW_OPTION}\n    @property", 1))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("PYTHONPATH", str(REPOSITORY / "tests"))
