@@ -4,16 +4,18 @@ import select
 import socket
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from tplocal.app.conversations.history import fit_history
 from tplocal.app.instance.protocol import ChatDelta, ChatDone, InstanceRequest, StartChat
 from tplocal.app.render.wording import reply_figures
 from tplocal.core.client.chat import ChatStream, start_chat
 from tplocal.core.client.generation import Generation
+from tplocal.core.client.request_trace import CLIENT_LEFT, RequestTrace, log_word
 from tplocal.core.client.session import Session
-from tplocal.core.errors import StoppedError, TplocalError
-from tplocal.core.protocol.channel import Channel
+from tplocal.core.errors import InputError, StoppedError, TplocalError
+from tplocal.core.protocol.channel import Channel, PeerGoneError
 from tplocal.core.text.chat_request import ChatRequest
 
 # Tokens coalesce for this long, so that a fast model does not send a message for each.
@@ -27,17 +29,40 @@ def serve_chat(session: Session, request: StartChat, channel: Channel[InstanceRe
         return bool(poller.poll(0))
 
     try:
-        with session.in_use():
-            client = session.wait_until_ready(gave_up=hung_up)
-            messages = fit_history(client, request.messages)
-            [stream] = start_chat(client, ChatRequest(messages), request.sampling, allow_base_model=True)
-        threading.Thread(target=_cancel_on_hangup, args=(channel.connection, stream.generation), daemon=True).start()
-        _send_deltas(stream, session.settings.model, channel)
+        with traced_chat(session, request.client, hung_up) as trace:
+            with session.in_use():
+                client = session.wait_until_ready(gave_up=hung_up)
+                messages = fit_history(client, request.messages)
+                chat = ChatRequest(messages, reasoning_effort=request.reasoning_effort)
+                [stream] = start_chat(client, chat, request.sampling, allow_base_model=True)
+            trace.generations.append(stream.generation)
+            arguments = (channel.connection, stream.generation)
+            threading.Thread(target=_cancel_on_hangup, args=arguments, daemon=True).start()
+            _send_deltas(stream, session.settings.model, channel)
         done = ChatDone(reply_figures(stream.generation), left_out=(len(request.messages) - len(messages)) // 2)
     except TplocalError as error:
         cancelled = isinstance(error, StoppedError) and hung_up()
-        done = ChatDone("stopped") if cancelled else ChatDone(problem=error.problem)
+        done = ChatDone("stopped") if cancelled else ChatDone(problem=error.problem, exit_status=error.exit_status)
     channel.send(done)
+
+
+@contextmanager
+def traced_chat(session: Session, client: str, left: Callable[[], bool] = lambda: False) -> Iterator[RequestTrace]:
+    """Logs a chat that came by no HTTP route, with the status that it would have had there."""
+    trace = RequestTrace("chat", log_word(client))
+    status = 200
+    try:
+        yield trace
+    except (PeerGoneError, BrokenPipeError, KeyboardInterrupt):
+        status = CLIENT_LEFT
+        raise
+    except Exception as error:
+        trace.note_error(error)
+        status = 400 if isinstance(error, InputError) else 503 if isinstance(error, TplocalError) else 500
+        raise
+    finally:
+        cancelled = any(each.finish_reason == "cancelled" for each in trace.generations)
+        session.report(trace.ended(status, client_left=cancelled or status == CLIENT_LEFT or left()))
 
 
 def _send_deltas(stream: ChatStream, model: str, channel: Channel[InstanceRequest]) -> None:

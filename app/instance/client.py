@@ -2,13 +2,14 @@
 
 import difflib
 import socket
+from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
 
 from tplocal.app.instance import registry
-from tplocal.app.instance.protocol import Describe, InstanceResponse, Status, Stop, Update
-from tplocal.core.errors import InputError, RankError
+from tplocal.app.instance.protocol import Describe, InstanceResponse, Status, Stop, Update, Watch
+from tplocal.core.errors import InputError, MachineError, RankError
 from tplocal.core.protocol.channel import Channel, PeerGoneError
 
 _DESCRIBE_SECONDS = 3.0
@@ -43,6 +44,14 @@ def running() -> list[Status]:
     return [each for each in found if not each.ended]
 
 
+def running_if_any() -> list[Status]:
+    """For a command that can do without them, also where the sockets' folder is unusable."""
+    try:
+        return running()
+    except MachineError:
+        return []
+
+
 def choose(wanted: str | None) -> Status:
     """By name or pid. Without either, the only one."""
     instances = running()
@@ -61,6 +70,16 @@ def choose(wanted: str | None) -> Status:
     close = difflib.get_close_matches(wanted, names, n=1)
     remedy = f"Did you mean {close[0]}?" if close else f"These are running: {', '.join(names)}"
     raise InputError(f"No instance is named {wanted}.", remedy, code="unknown-instance")
+
+
+def watch(instance: Status) -> Iterator[Update]:
+    """Until the launch has ended, or the instance is gone."""
+    with connect(instance.name) as connection, suppress(PeerGoneError, msgspec.DecodeError):
+        connection.settimeout(None)
+        channel: Channel[Update] = Channel(connection, Update)
+        channel.send(Watch())
+        while True:
+            yield channel.receive()
 
 
 def require_answer(instance: Status) -> None:

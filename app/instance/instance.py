@@ -9,8 +9,10 @@ from typing import Any
 import msgspec
 
 from tplocal.app.instance.chat import serve_chat
+from tplocal.app.instance.matching import launch_options
 from tplocal.app.instance.monitor import Monitor
 from tplocal.app.instance.protocol import (
+    LINES_PER_UPDATE,
     ApiAccess,
     Describe,
     GetApiAccess,
@@ -29,7 +31,6 @@ from tplocal.core.protocol.channel import Channel, PeerGoneError
 from tplocal.core.settings import Settings
 
 _UPDATE_SECONDS = 0.1
-_LINES_PER_UPDATE = 1000
 _CLOSE_SECONDS = 1.0
 # A caller sends its request at once. One that does not must not keep a thread and a descriptor.
 REQUEST_SECONDS = 30.0
@@ -45,6 +46,8 @@ class Instance:
         self._registration: Registration | None = None
         self._handlers: set[threading.Thread] = set()
         self.session = Session(settings, self._record, **session_options)
+        log_path = self.session.log_path
+        self.monitor.set(log_path=str(log_path) if log_path else None, options=launch_options(settings))
 
     def _record(self, event: Event) -> None:
         self.monitor.record(event)
@@ -59,6 +62,7 @@ class Instance:
         try:
             self._registration = Registration(self._wanted_name, self._serve)
             self.monitor.set(name=self._registration.name)
+            self.session.log_as(self._registration.name)
         except TplocalError as error:
             message = f"tplocal ps, attach and stop will not find this launch. {error.message}"
             self._record(Notice(Problem(error.code, "warning", message, error.remedy)))
@@ -119,7 +123,7 @@ class Instance:
         count = 0
         while True:
             status = self.status()
-            lines, count = self.monitor.lines_after(count, _LINES_PER_UPDATE)
+            lines, count = self.monitor.lines_after(count, LINES_PER_UPDATE)
             if lines or status != sent:
                 channel.send(Update(status, lines))
                 sent = status

@@ -14,7 +14,16 @@ from tplocal.app.instance.protocol import PASSING_NOTICES, Failure, RankStatus, 
 from tplocal.app.render.wording import device_name, layout_summary
 from tplocal.core.client.engine_client import EngineClient
 from tplocal.core.hardware.telemetry import Telemetry, TelemetryReader
-from tplocal.core.launch.events import DownloadProgress, Event, LogLine, Notice, Planned, RankProgress, StateChanged
+from tplocal.core.launch.events import (
+    DownloadProgress,
+    Event,
+    LogLine,
+    Notice,
+    Planned,
+    RankProgress,
+    RequestEnded,
+    StateChanged,
+)
 from tplocal.core.plan.parallel_plan import RankPlan
 from tplocal.core.plan.plan import Plan
 
@@ -71,6 +80,8 @@ class Monitor:
                 case LogLine():
                     self._lines.append(event)
                     self._line_count += 1
+                case RequestEnded():
+                    self.record(event.as_log_line())
                 case Planned(plan):
                     self._plan = plan
                     self._telemetry = self._telemetry or TelemetryReader(plan.machine.cpus)

@@ -14,6 +14,7 @@ from tplocal.core.protocol.reports import SchedulerStats
 
 # The codes of notices that hold only until ranks start.
 PASSING_NOTICES = ("hub-waiting", "still-serving")
+LINES_PER_UPDATE = 1000
 
 
 class Describe(Struct, tag=True):
@@ -29,6 +30,8 @@ class StartChat(Struct, tag="Ask"):
 
     messages: list[dict[str, str]]
     sampling: dict[str, Any]
+    reasoning_effort: str | None = None
+    client: str = "terminal"  # for the log
 
 
 class Stop(Struct, tag=True):
@@ -74,6 +77,8 @@ class Status(Struct, frozen=True, kw_only=True):
     layout: str = ""
     context: int = 0
     api_url: str = ""
+    log_path: str | None = None
+    options: dict[str, str] | None = None  # see `launch_options`; None from an older instance
     download: Transfer | None = None
     ranks: tuple[RankStatus, ...] = ()
     sample: int = 0  # rises with every new set of readings
@@ -108,6 +113,7 @@ class ChatDone(Struct, tag="Answered"):
     figures: str = ""
     left_out: int = 0  # the oldest exchanges, which did not fit the context
     problem: Problem | None = None
+    exit_status: int = 2  # of the problem
 
 
 class ApiAccess(Struct, tag=True):

@@ -1,5 +1,6 @@
 """Progress and failures on stderr, for the commands that have no screen of their own."""
 
+import select
 import sys
 import textwrap
 import time
@@ -17,6 +18,7 @@ from tplocal.core.launch.events import (
     Notice,
     Planned,
     RankProgress,
+    RequestEnded,
     State,
     StateChanged,
 )
@@ -32,6 +34,13 @@ def say(text: str, end: str = "\n") -> None:
     # Losing the terminal is no reason to fail a launch.
     with suppress(OSError):
         print(printable(text), end=end, file=sys.stderr, flush=True)
+
+
+def _stderr_has_room() -> bool:
+    """Requests are reported on the server's event loop, which a pipe that nobody reads must not stop."""
+    with suppress(OSError, ValueError, TypeError):
+        return bool(select.select([], [sys.stderr], [], 0)[1])
+    return True
 
 
 def print_failure(error: TplocalError) -> None:
@@ -65,6 +74,8 @@ class ProgressPrinter:
                     say("Idle, so the memory is given back. The next request launches the model again.")
                 self._state = state
                 self._phases.clear()
+            case RequestEnded() if self._rank_logs and _stderr_has_room():
+                say(event.as_log_line().text)
             case DownloadProgress():
                 self._print_download(event)
             case RankProgress(rank, _, phase) if self._phases.get(rank) != phase:

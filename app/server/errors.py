@@ -5,6 +5,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
+from tplocal.app.server.request_log import note_error
 from tplocal.core.errors import ContextOverflowError, InputError, TplocalError
 
 _ANTHROPIC_KINDS = {
@@ -28,6 +29,8 @@ def unsupported(what: str, remedy: str = "") -> InputError:
 
 
 def http_error(error: Exception) -> HttpError:
+    """Every failure passes here on its way to the client, so this is where the request's log line learns of it."""
+    note_error(error)
     if isinstance(error, HttpError):
         return error
     if isinstance(error, HTTPException):
@@ -66,5 +69,6 @@ def anthropic_error(error: HttpError) -> dict[str, Any]:
 
 
 def error_response(path: str, error: HttpError) -> JSONResponse:
+    note_error(error)  # the guard's refusals come straight here
     body = anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
     return JSONResponse(body, error.status, {"Retry-After": "1"} if error.status == 429 else None)

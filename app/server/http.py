@@ -15,8 +15,8 @@ from tplocal.app.server.bodies import Body, Json
 from tplocal.app.server.errors import HttpError
 from tplocal.app.server.gateway import gateway, unavailable
 from tplocal.app.server.options import GenerationBody
+from tplocal.app.server.request_log import current_trace
 from tplocal.core.client.chat import ChatStream, start_chat
-from tplocal.core.client.generation import Generation
 from tplocal.core.errors import InputError, TplocalError
 from tplocal.core.text.chat_request import ChatRequest
 from tplocal.core.units import format_bytes
@@ -43,7 +43,8 @@ class RequestContext(Generic[B]):
         self._body_read = asyncio.get_running_loop().create_future()
         self.settings = self._session.settings
         self.model_name = self.settings.served_name
-        self.generations: list[Generation] = []
+        self._trace = current_trace()
+        self.generations = self._trace.generations
         self._slots = 0
         self._held_bytes = 0
 
@@ -152,6 +153,7 @@ class RequestContext(Generic[B]):
                 self.client.codec.vocabulary()  # built here, and not on the event loop
             answers = start_chat(self.client, request, sampling, n=n)
             self.generations += [answer.generation for answer in answers]
+            self._trace.chats += answers
             return answers
 
         self.reserve(n)

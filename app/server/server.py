@@ -11,9 +11,11 @@ from starlette.types import ASGIApp
 from tplocal.app.server.connections import HttpServer
 from tplocal.app.server.gateway import Gateway
 from tplocal.app.server.guard import Guard, cannot_listen, listening_address
+from tplocal.app.server.request_log import RequestLog
 from tplocal.app.server.routes import build_api
 from tplocal.core.client.session import Session
 from tplocal.core.errors import InputError, change
+from tplocal.core.launch.events import Event
 from tplocal.core.settings import Settings
 
 _DRAIN_SECONDS = 2
@@ -31,12 +33,16 @@ class ApiServer:
         guarded: ASGIApp = Guard(build_api(self._gateway), settings.api_key, own_host, origins)
         if origins:  # outside the guard, because a browser's preflight carries no key
             guarded = CORSMiddleware(guarded, origins, allow_methods=["GET", "POST"], allow_headers=["*"])
-        self._server = HttpServer(guarded, self._socket, _DRAIN_SECONDS)
+        self._server = HttpServer(RequestLog(guarded, self._report), self._socket, _DRAIN_SECONDS)
         self._thread = threading.Thread(target=self._server.run, name="tplocal-api", daemon=True)
         self._thread.start()
 
     def serve(self, session: Session) -> None:
         self._gateway.session = session
+
+    def _report(self, event: Event) -> None:
+        if session := self._gateway.session:
+            session.report(event)
 
     def close(self) -> None:
         self._server.stop()

@@ -16,6 +16,7 @@ from tplocal.core.client.codec_cache import CodecCache
 from tplocal.core.client.demand import Demand
 from tplocal.core.client.engine_client import EngineClient
 from tplocal.core.client.metrics import Metrics
+from tplocal.core.client.request_defaults import RequestDefaults
 from tplocal.core.client.restarts import Recovery, as_failure, release_memory
 from tplocal.core.errors import InputError, MachineError, Problem, RankError, StoppedError, TplocalError
 from tplocal.core.hardware.discovery import discover
@@ -116,6 +117,13 @@ class Session:
     def start(self) -> None:
         """Returns at once."""
         self._thread.start()
+
+    def report(self, event: Event) -> None:
+        """A front end's own event, such as the end of a request, goes where the launch's go."""
+        self._emit(event)
+
+    def log_as(self, instance: str) -> None:
+        self._log.name(instance)
 
     def in_use(self) -> AbstractContextManager[None]:
         """Keeps the model from falling asleep. Once submitted, a request does that by itself."""
@@ -304,7 +312,8 @@ class Session:
                 return self.state == "asleep"
 
         self._check_not_stopped()
-        self._client = client = EngineClient(plan, codec, self._emit, self._metrics)
+        defaults = RequestDefaults(self.settings.sampling_defaults, self.settings.reasoning_effort)
+        self._client = client = EngineClient(plan, codec, self._emit, self._metrics, defaults)
         supervisor = Supervisor(plan, client, self._emit, ready, self.settings.stall_timeout)
         supervisor.run(self._cluster, self._stop, falls_asleep)
         client.end(StoppedError())

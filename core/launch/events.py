@@ -1,5 +1,6 @@
 """The typed events that a session sends to its front end and its log. They arrive on any thread."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -72,6 +73,9 @@ class RankFacts:
         return f"{text} All-reduce: {self.all_reduce_times}" if self.all_reduce_times else text
 
 
+NO_RANK = -1  # the rank of a log line that is about a request
+
+
 class LogLine(Struct, frozen=True, gc=False):
     """A line of a rank's output. Front ends keep thousands, so the garbage collector does not track them."""
 
@@ -92,5 +96,65 @@ class StatsChanged:
     stats: SchedulerStats
 
 
-Event = StateChanged | Planned | DownloadProgress | RankProgress | RankFacts | LogLine | Notice | StatsChanged
+@dataclass(frozen=True, kw_only=True)
+class RequestEnded:
+    """A request was answered, refused or abandoned. None of its text is here. Counts are sums over its answers."""
+
+    route: str
+    client: str
+    status: int
+    seconds: float  # like the time to the first token, from the request's arrival
+    answers: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    first_token_seconds: float | None = None
+    tokens_per_second: float | None = None
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    finish_reason: str = ""
+    error: str = ""
+
+    @property
+    def level(self) -> Level:
+        if self.status >= 500 or (self.error and self.status < 400):  # a stream fails after its status has gone
+            return "error"
+        return "warning" if self.status >= 400 else "info"
+
+    def describe(self) -> str:
+        """One line, in which a figure that does not apply is left out."""
+        fields = [f"{self.route} {self.status} client={self.client}"]
+        if self.answers > 1:
+            fields.append(f"answers={self.answers}")
+        if self.answers:
+            fields.append(f"prompt={self.prompt_tokens} cached={self.cached_tokens} output={self.output_tokens}")
+        if self.first_token_seconds is not None:
+            fields.append(f"first={self.first_token_seconds:.2f}s")
+        if self.tokens_per_second is not None:
+            fields.append(f"rate={self.tokens_per_second:.1f}tok/s")
+        if self.draft_tokens:
+            fields.append(f"drafts={self.accepted_draft_tokens}/{self.draft_tokens}")
+        fields.append(f"total={self.seconds:.2f}s")
+        if self.error:
+            fields.append(f"error={self.error}")
+        elif self.finish_reason:
+            fields.append(f"finish={self.finish_reason}")
+        return " ".join(fields)
+
+    def as_log_line(self) -> LogLine:
+        """For a front end that adds no time of its own. Attached apps of any version know a `LogLine`."""
+        return LogLine(NO_RANK, self.level, f"{time.strftime('%H:%M:%S')} {self.describe()}")
+
+
+Event = (
+    StateChanged
+    | Planned
+    | DownloadProgress
+    | RankProgress
+    | RankFacts
+    | LogLine
+    | Notice
+    | StatsChanged
+    | RequestEnded
+)
 EventHandler = Callable[[Event], None]

@@ -1,4 +1,4 @@
-"""`ps`, `attach` and `stop`: the running instances."""
+"""`ps`, `attach`, `logs` and `stop`: the running instances."""
 
 import json
 import time
@@ -59,6 +59,18 @@ def attach(name: InstanceArgument = None) -> None:
     instance = choose(name)
     require_answer(instance)
     run_terminal_app(Settings(), attach=instance.name)
+
+
+def logs(
+    name: InstanceArgument = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing until the launch ends.")] = False,
+) -> None:
+    """Print the log of a running instance, or else of the last launch. It has a line for each request."""
+    from tplocal.app.instance.logs import log_text
+    from tplocal.app.render.console import say
+
+    for text in log_text(name, follow=follow, tell=say):
+        print(printable(text), end="", flush=True)
 
 
 def stop(name: InstanceArgument = None) -> None:

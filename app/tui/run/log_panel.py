@@ -1,4 +1,4 @@
-"""The ranks' logs, filtered by rank and level, searched and followed."""
+"""The ranks' logs and the requests' lines, filtered by rank and level, searched and followed."""
 
 import asyncio
 import re
@@ -20,7 +20,7 @@ from tplocal.app.instance.monitor import KEPT_LINES
 from tplocal.app.tui.event_loop import Pacing
 from tplocal.app.tui.lines_view import Line, LinesView
 from tplocal.app.tui.widgets import LiteralInput, titled
-from tplocal.core.launch.events import Level, LogLine
+from tplocal.core.launch.events import NO_RANK, Level, LogLine
 from tplocal.core.text.printable import printable
 
 _LEVELS: tuple[Level, ...] = get_args(Level)
@@ -65,7 +65,7 @@ class _LogView(LinesView):
 
 @lru_cache(256)
 def _row(rank: int | None, level: Level, part: str, search_text: str) -> Line:
-    margin = "" if rank is None else f"{rank:<2}{_SIGNS[level]}"
+    margin = "" if rank is None else f"{'>' if rank == NO_RANK else rank:<2}{_SIGNS[level]}"
     style = _STYLES[level]
     # Every second piece is a match.
     pieces = re.split(f"(?i)({re.escape(search_text)})", part) if search_text else [part]
@@ -161,13 +161,13 @@ class LogPanel(Vertical):
         self.update_title()
 
     def update_title(self) -> None:
-        rank = "" if self._rank is None else f"rank {self._rank}"
+        rank = {None: "", NO_RANK: "requests"}.get(self._rank, f"rank {self._rank}")
         filters = ", ".join(filter(None, [rank, _LEVEL_TITLES[self._level]]))
         titled(self, f"Logs: {filters}" if filters else "Logs", "following" if self.view.following else "paused")
 
     def action_next_rank(self) -> None:
-        rank = 0 if self._rank is None else self._rank + 1
-        self._rank = rank if rank < self.ranks else None
+        sources = [None, *range(self.ranks), NO_RANK]
+        self._rank = sources[(sources.index(self._rank) + 1) % len(sources)] if self._rank in sources else None
         self._refilter()
 
     def action_next_level(self) -> None:

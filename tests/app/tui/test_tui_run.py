@@ -13,6 +13,7 @@ from support.screens import answered, hides, opened, paste, place_of, screen_lin
 from support.stage import Script, stage
 from tplocal.app.conversations.store import ConversationFile, saved_paths
 from tplocal.core.checkpoint import catalog
+from tplocal.core.launch.events import NO_RANK, LogLine, RequestEnded
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
 pytestmark = pytest.mark.usefixtures("own_home", "smol")
@@ -139,6 +140,7 @@ async def matches_snapshot(app, name):
 async def test_the_layout_holds(monkeypatch, size, cards):
     stage(monkeypatch, cards, Script())
     monkeypatch.setattr(catalog, "on_this_machine", list)
+    monkeypatch.setattr(RequestEnded, "as_log_line", lambda event: LogLine(NO_RANK, event.level, event.route))
     async with opened(size, tp=cards) as (app, pilot):
         await matches_snapshot(app, "setup-{}x{}".format(*size))
         await pilot.press("enter")
