@@ -11,6 +11,7 @@ import tomlkit
 
 from tplocal.core.errors import InputError
 from tplocal.core.fs import exists, expanded, is_file, regular_files, write_atomically
+from tplocal.core.hardware import discovery
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.hardware.selection import pick_gpus
 from tplocal.core.settings import OPTIONS, Settings, parse_settings
@@ -58,6 +59,20 @@ def load_profile(name_or_file: str) -> Profile:
     ):
         return read_profile(file)
     return read_profile(_existing(name_or_file))
+
+
+def names_a_profile(model: str) -> bool:
+    """Whether MODEL stands for a saved profile. A folder or a file of that name comes first."""
+    return bool(_NAME.fullmatch(model)) and is_file(named_path(model)) and not exists(Path(model))
+
+
+def profile_settings(name_or_file: str, given: Mapping[str, object], machine: Machine | None = None) -> Settings:
+    """The options that are given win over the profile's. Its cards must be there, unless they are overridden."""
+    saved = load_profile(name_or_file)
+    given = {name: value for name, value in given.items() if value is not None}
+    if "gpus" not in given:
+        saved.check_cards(machine or discovery.discover())
+    return saved.settings(given)
 
 
 def remove_profile(name: str) -> None:

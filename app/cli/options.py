@@ -118,14 +118,22 @@ def settings_from(
     options: GivenOptions, model: str | None, profile: str | None = None, machine: Machine | None = None
 ) -> Settings:
     """The command line wins over the environment, and that over the profile."""
+    if profile is None and (profile := profile_named(model)):
+        model = None
     given = {**environment_options(), "model": model, **options}
     if profile is None:
         return parse_settings(given)
 
-    from tplocal.core.hardware.discovery import discover
-    from tplocal.profiles.store import load_profile
+    from tplocal.profiles.store import profile_settings
 
-    saved = load_profile(profile)
-    if "gpus" not in options:
-        saved.check_cards(machine or discover())
-    return saved.settings({name: value for name, value in given.items() if value is not None})
+    return profile_settings(profile, given, machine)
+
+
+def profile_named(model: str | None) -> str | None:
+    """MODEL, if it is a profile's name."""
+    if model is None or "/" in model:
+        return None
+
+    from tplocal.profiles.store import names_a_profile
+
+    return model.removesuffix(".toml") if names_a_profile(model) else None

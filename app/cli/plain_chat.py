@@ -8,15 +8,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from tplocal.app.conversations.history import fit_history
+from tplocal.app.cli.chat_backends import ChatBackend
 from tplocal.app.render.console import print_failure, say
-from tplocal.app.render.wording import reply_figures
-from tplocal.core.client.chat import start_chat
-from tplocal.core.client.generation import Generation
-from tplocal.core.client.session import Session
 from tplocal.core.errors import InputError, TplocalError
 from tplocal.core.plan.plan import Plan
-from tplocal.core.text.chat_request import ChatRequest
 from tplocal.core.text.parsers.parts import Part
 from tplocal.core.text.printable import printable
 from tplocal.core.units import MIB, counted, format_bytes
@@ -55,9 +50,11 @@ class _Printer:
 
     def __init__(self) -> None:
         self.answer = ""
+        self.has_shown = False
         self._in_reasoning = False
 
     def show(self, part: Part) -> None:
+        self.has_shown = True
         if part.kind == "reasoning":
             self._in_reasoning = True
             say(part.text, end="")
@@ -71,42 +68,43 @@ class _Printer:
 
 
 class PlainChat:
-    def __init__(self, session: Session, sampling: Mapping[str, Any], system: str | None) -> None:
-        self._session = session
+    def __init__(self, backend: ChatBackend, sampling: Mapping[str, Any], system: str | None) -> None:
+        self._backend = backend
         self._sampling = sampling
         self._opening = [{"role": "system", "content": system}] if system else []
         self._history = list(self._opening)
         self._at_prompt = False
+        self._failure: TplocalError | None = None
 
-    def answer(self, question: str) -> Generation:
+    def run(self, question: str | None) -> None:
+        """Answers the question, or holds a conversation."""
+        if question is None:
+            self._converse()
+        else:
+            self.answer(question)
+
+    def answer(self, question: str) -> str:
+        """Returns the answer's figures."""
         turn = {"role": "user", "content": question}
-        with self._session.in_use():
-            client = self._session.wait_until_ready()
-            messages = fit_history(client, [*self._history, turn])
-            [stream] = start_chat(client, ChatRequest(messages), self._sampling, allow_base_model=True)
-        if left_out := (len(self._history) + 1 - len(messages)) // 2:
-            say(f"[the first {counted(left_out, 'turn')} did not fit the context]")
-        generation = stream.generation
         printer = _Printer()
+        done = None
         try:
-            for part in stream:
-                printer.show(part)
-        except KeyboardInterrupt:
-            generation.cancel()
+            done = self._backend.answer([*self._history, turn], self._sampling, printer.show)
         finally:
-            for part in stream.flush():
-                printer.show(part)
-            if generation.text or generation.finish_reason:
+            if done or printer.has_shown:
                 print(flush=True)
+        if done.left_out:
+            say(f"[the first {counted(done.left_out, 'turn')} did not fit the context]")
         if printer.answer:
             self._history += [turn, {"role": "assistant", "content": printer.answer}]
-        return generation
+        return done.figures
 
     def _interrupt_on_failure(self) -> None:
         """A rank may die while the prompt waits for a line."""
         try:
-            self._session.wait_until_ended()
-        except TplocalError:
+            self._backend.wait_until_ended()
+        except TplocalError as error:
+            self._failure = error
             if self._at_prompt:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
@@ -117,7 +115,7 @@ class PlainChat:
         finally:
             self._at_prompt = False
 
-    def converse(self) -> None:
+    def _converse(self) -> None:
         with suppress(ImportError):
             import readline  # noqa: F401 (importing it gives `input` line editing and history)
 
@@ -129,22 +127,18 @@ class PlainChat:
                 question = self._ask()
             except (EOFError, KeyboardInterrupt):
                 say("")
-                if self._session.failure:
-                    raise self._session.failure from None
+                if self._failure:
+                    raise self._failure from None
                 return
             if question == "/new":
                 self._history = list(self._opening)
             elif question:
                 try:
-                    say(f"[{reply_figures(self.answer(question))}]")
+                    say(f"[{self.answer(question)}]")
                 except KeyboardInterrupt:  # while the model wakes
                     say("")
                 except TplocalError as error:
-                    if not isinstance(error, InputError) and self._session.state != "asleep":
-                        self._wait_for_restart()
+                    if not isinstance(error, InputError):
+                        with suppress(KeyboardInterrupt):
+                            self._backend.recover()
                     print_failure(error)
-
-    def _wait_for_restart(self) -> None:
-        """Raises the cause if the launch has ended instead."""
-        with suppress(KeyboardInterrupt):
-            self._session.wait_until_ready()

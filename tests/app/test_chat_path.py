@@ -6,6 +6,7 @@ from support.api import serving
 from support.checkpoints import SMOL
 from support.stage import Script, stage
 from tplocal.api import Model
+from tplocal.app.cli.chat_backends import OwnLaunch
 from tplocal.app.cli.plain_chat import PlainChat
 from tplocal.app.instance.instance import Instance
 from tplocal.app.instance.protocol import ChatDelta, InstanceResponse, StartChat
@@ -70,7 +71,7 @@ def test_the_terminal_app(instance, sent):
 
 
 def test_the_plain_chat(instance, capsys, sent):
-    PlainChat(instance.session, SAMPLING, SYSTEM).answer(QUESTION)
+    PlainChat(OwnLaunch(instance.session), SAMPLING, SYSTEM).answer(QUESTION)
     printed = capsys.readouterr()
     assert (printed.err, printed.out) == (f"{REASONING}\n", f"{ANSWER}\n")
     assert sent == [REQUEST]

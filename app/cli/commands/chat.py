@@ -1,26 +1,31 @@
 """`chat`: a plain-text conversation, or one answer for a script."""
 
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tplocal.app.cli.options import GivenOptions, ModelArgument, settings_from, with_options
+from tplocal.app.cli.options import GivenOptions, OptionalModelArgument, profile_named, settings_from, with_options
 from tplocal.core.errors import InputError
+from tplocal.core.settings import Settings, as_typed, flag_of
+
+if TYPE_CHECKING:
+    from tplocal.app.instance.protocol import Status
 
 
 @with_options
 def chat(
-    model: ModelArgument,
     options: GivenOptions,
+    model: OptionalModelArgument = None,
     prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="Answer this and exit.")] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest answer.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
 ) -> None:
-    """Chat in plain text. With -p or piped input, prints the answer alone."""
+    """Chat in plain text, with a running instance if there is one. With -p or a pipe, prints the answer alone."""
+    from tplocal.app.cli.chat_backends import OwnLaunch, RunningInstance
     from tplocal.app.cli.launching import join_torchrun_hosts
-    from tplocal.app.cli.plain_chat import PlainChat, piped_text, require_tokenizer
+    from tplocal.app.cli.plain_chat import PlainChat, require_tokenizer
     from tplocal.app.render.console import console_session
     from tplocal.core.protocol.sampling_params import parse_sampling
 
@@ -31,15 +36,52 @@ def chat(
         message = "torchrun takes Ctrl+C for itself, so on several hosts a chat answers one prompt."
         raise InputError(message, "Add -p TEXT, or use tplocal serve and then tplocal attach on the first host.")
     join_torchrun_hosts(settings)
+    if not settings.interface and (instance := _running_instance(settings, options, model)):
+        PlainChat(RunningInstance(instance, settings.reasoning_effort), sampling, system).run(_question(prompt))
+        return
     with console_session(settings, vet=require_tokenizer) as session:
-        question = None
-        if prompt is not None or not sys.stdin.isatty():
-            question = "\n\n".join(filter(None, [prompt, piped_text(wait=prompt is None)]))
-            if not question.strip():
-                raise InputError("The prompt is empty.", "Give it with -p TEXT, or pipe it in.")
+        question = _question(prompt)
         session.wait_until_ready()
-        conversation = PlainChat(session, sampling, system)
-        if question is None:
-            conversation.converse()
-        else:
-            conversation.answer(question)
+        PlainChat(OwnLaunch(session), sampling, system).run(question)
+
+
+def _question(prompt: str | None) -> str | None:
+    """None for a conversation."""
+    from tplocal.app.cli.plain_chat import piped_text
+
+    if prompt is None and sys.stdin.isatty():
+        return None
+    question = "\n\n".join(filter(None, [prompt, piped_text(wait=prompt is None)]))
+    if not question.strip():
+        raise InputError("The prompt is empty.", "Give it with -p TEXT, or pipe it in.")
+    return question
+
+
+def _running_instance(settings: Settings, options: GivenOptions, model: str | None) -> "Status | None":
+    """One that is what the command asks for. With None, the command launches the model itself."""
+    from tplocal.app.instance import client
+    from tplocal.app.instance.matching import conflicts, names_instance, runs_model
+    from tplocal.app.render.console import say
+
+    if model is None:
+        candidates = [client.choose(None)]
+        client.require_answer(candidates[0])
+        may_launch = False
+    else:
+        running = client.running_if_any()
+        named = [] if profile_named(model) else [each for each in running if names_instance(each, model)]
+        candidates = named or [each for each in running if runs_model(each, settings.model)]
+        may_launch = not named or runs_model(named[0], model)
+    asked = list(dict.fromkeys([*options, *as_typed(settings)]))
+    for instance in candidates:
+        if not conflicts(instance, settings, asked):
+            client.require_answer(instance)
+            say(f"Using {instance.name}, which is {instance.state}.")
+            return instance
+    if candidates:
+        flags = ", ".join(map(flag_of, conflicts(candidates[0], settings, asked)))
+        difference = f"{candidates[0].name} was not launched with this {flags}"
+        if not may_launch:
+            raise InputError(f"{difference}.", "Leave that out, or give a MODEL to launch.")
+        say(f"Note: {difference}, so the model is launched again.")
+    return None

@@ -5,7 +5,14 @@ from typing import Annotated
 
 import typer
 
-from tplocal.app.cli.options import PROFILE_KEYWORDS, GivenOptions, ModelArgument, settings_from, with_options
+from tplocal.app.cli.options import (
+    PROFILE_KEYWORDS,
+    GivenOptions,
+    ModelArgument,
+    profile_named,
+    settings_from,
+    with_options,
+)
 from tplocal.core.errors import InputError
 from tplocal.core.units import format_seconds
 
@@ -15,7 +22,7 @@ def serve(model: ModelArgument, options: GivenOptions) -> None:
     """Serve a model's API, without the terminal app."""
     from tplocal.app.cli.launching import run_headless
 
-    run_headless(settings_from(options, model))
+    run_headless(settings_from(options, model), profile_named(model))
 
 
 def service(
