@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from tplocal.core.errors import InputError, MachineError, RankError, StoppedError, TplocalError
 
 if TYPE_CHECKING:
-    from tplocal.api import Generation, Model, launch, plan
+    from tplocal.api import Generation, Model, Reply, ToolCall, launch, plan
 
 __all__ = [
     "Generation",
@@ -20,7 +20,9 @@ __all__ = [
     "MachineError",
     "Model",
     "RankError",
+    "Reply",
     "StoppedError",
+    "ToolCall",
     "TplocalError",
     "launch",
     "plan",

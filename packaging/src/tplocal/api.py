@@ -4,16 +4,27 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import msgspec
+
+from tplocal.app.server.tools import Function, Toolset
 from tplocal.core.checkpoint.resolve import resolve
 from tplocal.core.client.chat import start_chat
 from tplocal.core.client.generation import Generation
 from tplocal.core.client.session import Session
+from tplocal.core.errors import InputError
 from tplocal.core.hardware.discovery import discover
+from tplocal.core.hardware.machine import Machine
 from tplocal.core.plan.planner import make_plan
-from tplocal.core.settings import parse_settings
+from tplocal.core.settings import Settings, parse_settings
 from tplocal.core.text.chat_request import ChatRequest
+from tplocal.profiles.machine_file import load_machine
+from tplocal.profiles.store import names_a_profile, profile_settings
+from tplocal.reply import Reply, ToolCall
 
-__all__ = ["Generation", "Model", "launch", "plan"]
+__all__ = ["Generation", "Model", "Reply", "ToolCall", "launch", "plan"]
+
+Location = str | os.PathLike[str]
+Messages = str | Sequence[Mapping[str, Any]]
 
 
 class Model:
@@ -28,13 +39,44 @@ class Model:
         with self._session.in_use():
             return self._session.wait_until_ready().complete(prompt, sampling)
 
-    def chat(self, messages: str | Sequence[Mapping[str, Any]], **sampling: Any) -> Generation:
-        """Start answering one user message, or a list of messages with `role` and `content`."""
+    def chat(self, messages: Messages, **options: Any) -> Generation:
+        """As `reply`, but gives the model's output as it wrote it, with any reasoning and calls in the text."""
+        return self.reply(messages, **options).generation
+
+    def reply(
+        self,
+        messages: Messages,
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        tool_choice: str = "auto",
+        json_schema: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **sampling: Any,
+    ) -> Reply:
+        """Start answering one user message, or a list of messages with `role` and `content`.
+
+        `tool_choice` is auto, none, required or a tool's name.
+        """
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
+        toolset = Toolset()
+        for tool in _checked("tools", tools, list[dict[str, Any]]):
+            toolset.offer(_checked("tools", tool.get("function", tool), Function).for_template())
+        named = _checked("tool_choice", tool_choice, str) not in ("auto", "none", "required")
+        offered, required = toolset.choose("required", [tool_choice]) if named else toolset.choose(tool_choice)
+        request = ChatRequest(
+            messages,
+            tools=offered,
+            required_tools=required,
+            parallel_tool_calls=not named,
+            json_schema=_checked("json_schema", json_schema, dict[str, Any] | None),
+            reasoning_effort=parse_settings({"reasoning_effort": reasoning_effort}).reasoning_effort,
+            template_variables=_checked("chat_template_kwargs", chat_template_kwargs or {}, dict[str, Any]),
+        )
         with self._session.in_use():
-            [answer] = start_chat(self._session.wait_until_ready(), ChatRequest(messages), sampling)
-        return answer.generation
+            [stream] = start_chat(self._session.wait_until_ready(), request, sampling)
+        return Reply(stream)
 
     def close(self) -> None:
         """Stop the ranks. They also end with this process."""
@@ -47,9 +89,9 @@ class Model:
         self.close()
 
 
-def launch(model: str | os.PathLike[str], **options: Any) -> Model:
+def launch(model: Location | None = None, *, profile: Location | None = None, **options: Any) -> Model:
     """Download if need be, start the ranks and wait for them. Options are named as on the command line."""
-    session = Session(parse_settings({"model": os.fspath(model), **options}))
+    session = Session(_settings(model, profile, options))
     try:
         session.start()
         session.wait_until_ready()
@@ -59,9 +101,30 @@ def launch(model: str | os.PathLike[str], **options: Any) -> Model:
         raise
 
 
-def plan(model: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
-    """What `launch` would do, as `tplocal plan --json` prints it."""
-    settings = parse_settings({"model": os.fspath(model), **options})
-    return make_plan(
-        resolve(settings.model, settings.used_draft, revision=settings.revision), discover(), settings
-    ).as_json()
+def plan(
+    model: Location | None = None, *, profile: Location | None = None, machine: Location | None = None, **options: Any
+) -> dict[str, Any]:
+    """What `launch` would do, here or on another machine, as `tplocal plan --json` prints it."""
+    target = discover() if machine is None else load_machine(os.fspath(machine))
+    settings = _settings(model, profile, options, target)
+    checkpoint = resolve(settings.model, settings.used_draft, revision=settings.revision)
+    return make_plan(checkpoint, target, settings).as_json()
+
+
+def _settings(
+    model: Location | None, profile: Location | None, options: Mapping[str, Any], machine: Machine | None = None
+) -> Settings:
+    if profile is None and isinstance(model, str) and names_a_profile(model):
+        profile = model
+        model = None
+    if model is None and profile is None:
+        raise InputError("No model is given.", "Give a hub id, a folder or profile=NAME.")
+    given = {"model": None if model is None else os.fspath(model), **options}
+    return parse_settings(given) if profile is None else profile_settings(os.fspath(profile), given, machine)
+
+
+def _checked(name: str, value: object, kind: Any) -> Any:
+    try:
+        return msgspec.convert(msgspec.to_builtins(value), kind)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise InputError(f"Invalid {name}: {error}.".replace("$.", "")) from None
