@@ -1,8 +1,8 @@
-"""Conversations as agents send them, and chat templates of our own that are strict as published ones are."""
+"""Conversations as agents send them."""
 
 import json
 import re
-from pathlib import Path
+from functools import cache
 
 from tplocal.core.text.chat_request import ChatRequest
 from tplocal.core.text.control_tokens import Escaper
@@ -114,13 +114,10 @@ def words(*values):
     return re.findall(r"W[a-z]+\d*", json.dumps(values))
 
 
+@cache
 def normalizer_for(source):
     return Normalizer(ChatTemplate(source, SPECIAL), detect_tool_format(source))
 
 
 def render(normalizer, messages, tools=(), **options):
     return normalizer.render(ChatRequest(messages, tools, **options), Escaper())
-
-
-# They are not ours to commit, so their tests are skipped without this folder.
-PUBLISHED = Path(__file__).resolve().parents[3] / "shared" / "templates"

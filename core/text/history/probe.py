@@ -109,6 +109,7 @@ class Prober:
             system=system,
             system_before_result=takes(_S1, _U1, *_STEP1) if traits.calls else takes(_S1, _U1, _A1),
             system_after=self._roles_before_system() if system else frozenset(),
+            late_system_drops_default=self._late_system_drops_default(),
             repeats=frozenset(role for role, turns in repeats.items() if takes(*turns)),
             empty=frozenset(role for role, turns in empties.items() if takes(*turns)),
             only_reasoning=takes(_U1, _say("assistant", "", reasoning_content="Hm"), _U2),
@@ -163,9 +164,13 @@ class Prober:
             "system": stays([_S1], _U1),
             "user": stays([_U1]) and stays([_S1, _U1], _A1, _U2),
             "assistant": stays([_U1, _A1], _U2) and stays([_S1, _U1, _A1], _U2),
-            "tool": stays([_U1, *_STEP1]) and stays([_S1, _U1, *_STEP1], *_STEP2),
+            "tool": stays([_U1, *_STEP1]) and stays([_S1, _U1, *_STEP1], *_STEP2, _A1, _U2),
         }
         return frozenset(role for role, taken in cases.items() if taken)
+
+    def _late_system_drops_default(self) -> bool:
+        prompts = [self.render(_U1, _A1, *late, _U2) for late in ([], [_S2])]
+        return len({prompt.partition(_U1["content"])[0] for prompt in prompts if prompt}) > 1
 
     def example_call(self) -> str | None:
         """A call as the template writes it, cut from between what it writes around an answer."""

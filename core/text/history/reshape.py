@@ -6,6 +6,7 @@ exceptions follow templates that rewrite that part themselves: `_carry_past_text
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby, takewhile
 
 from tplocal.core.text.chat_request import Tool
@@ -26,6 +27,8 @@ def reshape(conversation: Sequence[Turn], traits: Traits, *, continues: bool = F
     turns = [turn for step in _steps(turns) for turn in _reshape_step(step, traits)]
     if traits.text_with_calls and not traits.past_text_with_calls:
         _carry_past_text(turns)
+    if traits.late_system_drops_default and turns and turns[0]["role"] != "system":
+        traits = replace(traits, system_after=frozenset())
     turns = _merge_neighbours(turns, traits)
     turns = _with_user_turns(turns, traits, continues)
     if traits.system and not traits.system_before_result:

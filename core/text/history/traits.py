@@ -58,6 +58,7 @@ class Traits:
     system: bool = False  # as the first message
     system_before_result: bool = False  # which it also keeps when the last message is a result
     system_after: frozenset[str] = frozenset()  # roles that a later system message may follow, and stay in its place
+    late_system_drops_default: bool = False  # it writes its own system message only if it gets none anywhere
     repeats: frozenset[str] = frozenset()  # user, assistant: twice in a row
     empty: frozenset[str] = frozenset()  # roles whose content may be empty
     only_reasoning: bool = False  # an assistant message with nothing else
