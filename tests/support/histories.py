@@ -89,6 +89,7 @@ SHAPES = {
     "a call without its result": [U, assistant("", call(1)), U2],
     "a result without its call": [U, A, result(1)],
     "a result first": [S, result(1), U],
+    "only a result": [S, result(1)],
     "the assistant first": [S, A, U],
     "the assistant last": [U, A],
     "no user": [S, *STEP],

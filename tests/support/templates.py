@@ -32,7 +32,8 @@ OWN = {
     ),
     "system first, and a user somewhere": _template(
         _refusing("message.role == 'system' and not loop.first"),
-        head=_refusing("not messages | selectattr('role', 'eq', 'user') | list") + _TOOLS,
+        head="{% for each in messages if each.role == 'user' and not each.content.endswith('</tool_response>') %}"
+        "{% else %}{{ raise_exception('No query.') }}{% endfor %}" + _TOOLS,
     ),
     "loses later system messages": _template(
         "{% if message.role == 'system' and not loop.first %}{% continue %}{% endif %}"

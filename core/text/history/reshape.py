@@ -208,14 +208,16 @@ def _with_user_turns(turns: list[Turn], traits: Traits, continues: bool) -> list
     """Add one wherever the template needs a user to have spoken."""
     complete = list(takewhile(lambda turn: turn["role"] == "system", turns))
     rest = turns[len(complete) :]
-    has_user = any(turn["role"] == "user" for turn in rest)
+    needs_user = bool(rest) and not traits.no_user and not any(map(_is_query, rest))
     if not rest:
         opens_well = bool(complete) and traits.system_alone
     elif rest[0]["role"] == "assistant":
         opens_well = traits.assistant_after_system if complete else traits.assistant_first
     else:
         opens_well = True
-    if not opens_well or (rest and not has_user and not traits.no_user):
+    if rest and rest[0]["role"] == "user" and not (traits.no_user or _is_query(rest[0])):
+        rest[0]["content"] = joined(_OPENING, rest[0]["content"])
+    elif needs_user or not opens_well:
         complete.append(_user(_OPENING))
     for turn in rest:
         after_answer = bool(complete) and complete[-1]["role"] == "assistant" and "tool_calls" not in complete[-1]
@@ -225,6 +227,12 @@ def _with_user_turns(turns: list[Turn], traits: Traits, continues: bool) -> list
     if complete[-1]["role"] == "assistant" and not (continues or traits.assistant_last):
         complete.append(_user(_CONTINUE))
     return complete
+
+
+def _is_query(turn: Turn) -> bool:
+    """Qwen's templates take a user turn that is all in these tags for a result."""
+    text = turn["content"].strip()
+    return turn["role"] == "user" and not (text.startswith("<tool_response>") and text.endswith("</tool_response>"))
 
 
 def _move_system_to_last_user(turns: list[Turn]) -> None:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.dialects import ASK, READERS
+from support.dialects import ASK, READERS, scripted_model
 
 BODIES = {
     "/v1/chat/completions": {"messages": [ASK]},
@@ -98,3 +98,12 @@ SCHEMA = {"type": "integer"}
 )
 def test_constraints_and_budgets_reach_the_chat_request(read, options, field, value):
     assert getattr(read(options), field) == value
+
+
+def test_the_launchs_effort_applies_where_none_is_given_and_is_counted(long_tiny):
+    with scripted_model(long_tiny, reasoning_effort="low") as model:
+        for path in (CHAT, RESPONSES, MESSAGES):
+            assert ending(model, path) == "(effort low)<think>"
+        assert model.http.post("/tokenize", json=BODIES[CHAT]).json()["tokens"] == list(model.request.prompt)
+        assert model.claude.messages.count_tokens(model="any", messages=[ASK]).input_tokens == len(model.request.prompt)
+        assert "<think>" not in ending(model, MESSAGES, thinking={"type": "disabled"})

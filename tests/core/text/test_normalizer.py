@@ -42,6 +42,7 @@ RESPELT = {shape for shape in SHAPES if any(word in shape for word in ("argument
 # The template raises nothing and loses no word here, and yet we differ.
 DIFFERENT = {
     "the assistant first": ("llama3.1_json", "llama3_1", "llama3_2"),  # with tools, it writes that turn as the user's
+    "only a result": ("llama3.1_json", "llama3_1", "llama3_2"),  # and that one
     "reasoning and text with a call": ("Ministral-3-14B-Reasoning-2512",),  # it reads reasoning only from a part
     "text between results": ("MiniMax-M3",),  # it takes a result after a user's turn only if some call came earlier
 }
@@ -123,7 +124,7 @@ def test_the_next_turn_keeps_the_prefix(name):
     """Published templates often rewrite past steps at a user's turn, and ours do not."""
     normalizer = normalizer_for(OWN[name])
     for shape, messages in SHAPES.items():
-        if shape not in ("the assistant last", "no user", "only a system message"):
+        if shape not in ("the assistant last", "no user", "only a system message", "only a result"):
             assert keeps_prefix(render(normalizer, messages, TOOLS), render(normalizer, messages + NEXT_TURN, TOOLS))
 
 
