@@ -37,6 +37,16 @@ def test_an_image_in_a_tool_result_becomes_a_note(model):
     model.claude.messages.create(model="any", messages=history, max_tokens=9)
     assert model.prompt == through_responses
 
+    made = {"id": "1", "type": "function", "function": {"name": "read", "arguments": '{"path": "a.png"}'}}
+    parts = [{"type": "text", "text": "One"}, {"type": "image_url", "image_url": {"url": IMAGE_URL}}]
+    history = [
+        ASK,
+        {"role": "assistant", "tool_calls": [made]},
+        {"role": "tool", "tool_call_id": "1", "content": parts},
+    ]
+    model.gpt.chat.completions.create(model="any", messages=history)
+    assert model.prompt == through_responses
+
 
 def test_documents_and_unknown_blocks_give_their_text(model):
     blocks = [
