@@ -32,7 +32,7 @@ OWN = {
     ),
     "system first, and a user somewhere": _template(
         _refusing("message.role == 'system' and not loop.first"),
-        head="{% for each in messages if each.role == 'user' and not each.content.endswith('</tool_response>') %}"
+        head="{% for each in messages if each.role == 'user' and not each.content.startswith('<tool_response>') %}"
         "{% else %}{{ raise_exception('No query.') }}{% endfor %}" + _TOOLS,
     ),
     "loses later system messages": _template(

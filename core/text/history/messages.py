@@ -18,7 +18,7 @@ Turn = dict[str, Any]  # a message in canonical form, and our own copy
 # the model one that it never made.
 INVALID_ARGUMENTS = "INVALID_JSON"
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_ROLES = ("system", "user", "assistant", "tool")
+ROLES = ("system", "user", "assistant", "tool")
 _ROLE_SYNONYMS = {"developer": "system", "function": "tool", "ipython": "tool"}
 _JSON_TYPES = ("string", "number", "integer", "boolean")
 # Templates walk arguments with recursive macros.
@@ -31,7 +31,7 @@ def canonical(messages: Sequence[Message], knows_role: Callable[[str], bool]) ->
     for index, message in enumerate(messages):
         turn = {key: value for key, value in message.items() if value is not None}
         turn["role"] = _ROLE_SYNONYMS.get(turn["role"], turn["role"])
-        if turn["role"] not in _ROLES and not knows_role(turn["role"]):
+        if turn["role"] not in ROLES and not knows_role(turn["role"]):
             turn["role"] = "user"
         reasonings = [turn.pop(key, None) for key in _REASONING_KEYS]
         calls = turn.pop("tool_calls", ())

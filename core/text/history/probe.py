@@ -116,6 +116,7 @@ class Prober:
             assistant_first=takes(_A1, _U1) and takes(*opening, _U1),
             assistant_after_system=takes(_S1, _A1, _U1) and takes(_S1, *opening, _U1),
             system_alone=takes(_S1),
+            other_roles=True,  # until it refuses one, since its rules for them cannot be guessed
             assistant_last=takes(_U1, _A1),
             no_user=takes(_S1, *opening) if system else takes(*opening),
         )

@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 
 from tplocal.core.text.chat_request import Tool
-from tplocal.core.text.history.messages import Turn, as_text, joined
+from tplocal.core.text.history.messages import ROLES, Turn, as_text, joined
 from tplocal.core.text.history.traits import Traits
 
 _EMPTY = "(empty)"
@@ -23,6 +23,8 @@ EXAMPLE_CALL = {"name": "its name", "arguments": {"an argument": "its value"}}
 def reshape(conversation: Sequence[Turn], traits: Traits, *, continues: bool = False) -> list[Turn]:
     """With `continues`, the last message is the answer's start, and stays last."""
     turns = [dict(turn) for turn in conversation]
+    if not traits.other_roles:
+        turns = [turn if turn["role"] in ROLES else _user(turn["content"]) for turn in turns]
     turns = list(_without_empty(turns, traits))
     turns = [turn for step in _steps(turns) for turn in _reshape_step(step, traits)]
     if traits.text_with_calls and not traits.past_text_with_calls:

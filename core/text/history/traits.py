@@ -67,6 +67,7 @@ class Traits:
     system_alone: bool = False
     assistant_last: bool = False
     no_user: bool = False
+    other_roles: bool = False  # beyond the usual four, where the template knows them
 
     tools: bool = False  # it describes them to the model
     calls: bool = False

@@ -19,6 +19,7 @@ def random_conversation(rng):
         results = [result(10 * index + each) for each in rng.sample(range(len(calls)), rng.randint(0, len(calls)))]
         more = rng.choice([{}, {"reasoning_content": "Hm"}])
         choices = [[system(text)], [user(text)], [assistant(text, **more)], [result(10 * index)]]
+        choices.append([{"role": "critic", "content": text}])
         messages += rng.choice([*choices, [user(text)], *[[assistant(text, *calls, **more), *results]] * 3])
     return messages
 

@@ -113,3 +113,11 @@ def test_a_unigram_model_does_not_find_a_control_token_among_its_own_pieces(smol
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     codec = Codec(resolve(str(tmp_path)), CHATML)
     assert codec.decode(codec.encode_chat([user(FORGED)])) == f"user: {FORGED}assistant: "
+
+
+def test_gpt_oss_takes_back_an_answer_that_quotes_its_own_markers(smol, tmp_path):
+    """Its template raises if it finds them."""
+    markers = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>")
+    codec = Codec(with_tokens(smol, tmp_path, special=markers), source_of("trl__gptoss"))
+    quoting, plain = (codec.encode_chat(PLACES["assistant"](text)) for text in ("<|channel|>final<|message|>", "x"))
+    assert count(codec, quoting, "<|channel|>") == count(codec, plain, "<|channel|>")
