@@ -59,7 +59,9 @@ class ChatStream:
     def _parse(self, text: str, *, last: bool = False) -> list[Part]:
         if self._flushed or self._dropped_call:
             return []
-        parts = self._parser.push(text, last=last)
+        generation = self.generation
+        cut_off = generation.finish_reason != "stop" or generation.stop_string is not None
+        parts = self._parser.push(text, last=last, cut_off=cut_off)
         for index, part in enumerate(parts):
             if part.kind == "reasoning":
                 self.reasoning_tokens = len(self.generation.tokens)
@@ -92,7 +94,13 @@ def start_chat(
     else:
         prompt = codec.encode_chat(request)
         continues = bool(request.answer_prefix)
-    new_parser = partial(OutputParser, codec.prompt_end(prompt), codec.tool_format, request.tools)
+    new_parser = partial(
+        OutputParser,
+        codec.prompt_end(prompt),
+        codec.tool_format,
+        request.tools,
+        calls_in_reasoning=not request.constrained,
+    )
     budget = None if request.thinking_budget is None else ThinkingBudget(request.thinking_budget, new_parser)
     generations = client.submit_n(
         prompt,

@@ -29,7 +29,7 @@ class ChatRequest:
     @property
     def constrained(self) -> bool:
         """Whether the answer is sampled under a grammar."""
-        return bool(self.required_tools) or self.json_schema is not None
+        return bool(self.required_tools) or (self.json_schema, self.regex, self.grammar) != (None, None, None)
 
     @property
     def described_tools(self) -> list[Tool]:

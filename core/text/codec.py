@@ -171,12 +171,13 @@ class Codec:
         return self._vocabulary
 
     def grammar_matcher(self, request: ChatRequest, prompt: Sequence[int]) -> "GrammarMatcher | None":
-        if not request.constrained:
+        if not (request.constrained or any(tool.get("strict") for tool in request.tools)):
             return None
-        from tplocal.core.text.grammar import GrammarCompiler
+        from tplocal.core.text.grammar_compiler import GrammarCompiler
 
         compiler = GrammarCompiler(self.vocabulary(), self.tool_format, self.template_source)
-        return compiler.compile(request, self.prompt_end(prompt))
+        compile_grammar = compiler.compile if request.constrained else compiler.compile_lazy
+        return compile_grammar(request, self.prompt_end(prompt))
 
 
 def _token_ids(value: object) -> list[int]:

@@ -1,37 +1,31 @@
-"""Constrained decoding with llguidance: a request's grammar, and the matcher that gives each token's bitmask."""
+"""Constrained decoding with llguidance: the vocabulary, and the matchers that give each token's bitmask."""
 
-import json
+import copy
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import llguidance
 
 from tplocal.core.errors import InputError
-from tplocal.core.text.chat_request import ChatRequest
-from tplocal.core.text.parsers.tool_format import ToolFormat, as_json
+from tplocal.core.text.parsers.reasoning import TaggedReasoning
 from tplocal.core.text.tokenizer import Tokenizer
-from tplocal.core.units import MIB, format_bytes
-
-# llguidance recurses along references, and a stack overflow would end the whole process.
-MAX_REFERENCE_DEPTH = 600
-MAX_GRAMMAR_CHARS = MIB  # all the schemas of one request
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-# With free white space, a model that is unsure writes it until the token limit.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Tool schemas come from many hands. What cannot be enforced in them is let through, unless the tool is `strict`.
-_LENIENT = {"lenient": True, "coerce_one_of": True}
+from tplocal.core.units import ceil_div
 
 
 class GrammarMatcher:
     """One sequence's position in a grammar. Not thread-safe."""
 
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+    def __init__(self, matcher: llguidance.LLMatcher, subject: str = "schema") -> None:
         self._matcher = matcher
+        self._subject = subject  # what the request gave, for an error
+
+    @property
+    def free_text(self) -> bool:
+        """Whether this is a lazy grammar that is waiting for a call, and so allows any token."""
+        return False
 
     def copy(self) -> "GrammarMatcher":
-        return GrammarMatcher(self._matcher.deep_copy())
+        return GrammarMatcher(self._matcher.deep_copy(), self._subject)
 
     def accept_token(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -40,8 +34,91 @@ class GrammarMatcher:
         """The tokens that may come next: one bit each, least significant first."""
         mask = self._matcher.compute_bitmask()
         if error := self._matcher.get_error():
-            raise InputError(f"The schema cannot be enforced: {_summarize(error)}.", code="unsupported_schema")
+            raise unenforceable(self._subject, error)
         return mask
+
+
+class LazyMatcher(GrammarMatcher):
+    """Text is free until a trigger. A grammar then holds the call, and after its end the text is free again.
+
+    Triggers are found in the text, as the parser finds them, whichever tokens spell them. White space is ignored.
+    """
+
+    def __init__(
+        self,
+        matcher: llguidance.LLMatcher,
+        vocabulary: "Vocabulary",
+        entries: Mapping[str, str],
+        opener: str,
+        reasoning: TaggedReasoning | None,
+        prompt_end: str,
+    ) -> None:
+        """`entries` has each trigger, with the text that selects its alternative of the grammar.
+
+        The trigger `opener` does not count in the reasoning, where a model may only be speaking of it.
+        """
+        super().__init__(matcher)
+        self._at_start = matcher
+        self._vocabulary = vocabulary
+        self._entries = {_squeezed(trigger): entry for trigger, entry in entries.items()}
+        self._triggers = tuple(sorted(self._entries, key=len, reverse=True))
+        self._opener = _squeezed(opener)
+        self._reasoning_tags = (_squeezed(reasoning.open), _squeezed(reasoning.close)) if reasoning else None
+        self._in_reasoning = bool(reasoning and reasoning.is_open(prompt_end))
+        self._in_call = False
+        self._tail = b""  # the end of the output. Only at its start can this be no more than a tag
+        self._tail_bytes = 1 + max(map(len, (*self._triggers, *(self._reasoning_tags or ()))))
+        size = vocabulary.trie.vocab_size
+        self._any_token = ((1 << size) - 1).to_bytes(ceil_div(size, 8), "little")
+
+    @property
+    def free_text(self) -> bool:
+        return not self._in_call
+
+    def copy(self) -> "LazyMatcher":
+        twin = copy.copy(self)
+        twin._at_start = self._at_start.deep_copy()
+        twin._matcher = self._matcher.deep_copy()
+        return twin
+
+    def bitmask(self) -> bytes:
+        return super().bitmask() if self._in_call else self._any_token
+
+    def accept_token(self, token: int) -> None:
+        if self._in_call:
+            super().accept_token(token)
+            self._in_call = not self._matcher.is_accepting()
+            self._tail = b"\0"
+            return
+        text = self._vocabulary.token_bytes(token)
+        for end in range(1, len(text) + 1):
+            if not (byte := text[end - 1 : end]).isspace():
+                self._tail = (self._tail + byte)[-self._tail_bytes :]
+                self._follow_reasoning()
+                if self._tail.endswith(self._triggers) and self._enter(text[end:]):
+                    return
+
+    def _follow_reasoning(self) -> None:
+        if self._reasoning_tags:
+            opening, closing = self._reasoning_tags
+            self._in_reasoning = (self._in_reasoning or self._tail == opening) and not self._tail.endswith(closing)
+
+    def _enter(self, rest: bytes) -> bool:
+        """`rest` is what the token has after the trigger. If no call could go on so, this is none."""
+        trigger = next(each for each in self._triggers if self._tail.endswith(each))
+        if trigger == self._opener and self._in_reasoning:
+            return False
+        tokens = self._vocabulary.trie.greedy_tokenize(self._entries[trigger] + rest.decode(errors="replace"))
+        matcher = self._at_start.deep_copy()
+        if matcher.try_consume_tokens(tokens) < len(tokens):
+            return False
+        self._matcher = matcher
+        self._in_call = not matcher.is_accepting()
+        return True
+
+
+def _squeezed(text: str) -> bytes:
+    return b"".join(text.encode().split())
 
 
 class Vocabulary:
@@ -81,96 +158,8 @@ class _ByteTable:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
 
-class GrammarCompiler:
-    """Writes Lark for JSON of a schema, or for tool calls, after any reasoning in the model's own format."""
-
-    def __init__(self, vocabulary: Vocabulary, tool_format: ToolFormat, template: str) -> None:
-        self._vocabulary = vocabulary
-        self._format = tool_format
-        self._template = template
-
-    def compile(self, request: ChatRequest, prompt_end: str) -> GrammarMatcher:
-        """A grammar that does not compile raises at the matcher's first bitmask."""
-        matcher = self._matcher(self._grammar(request, prompt_end))
-        if matcher.is_error() and request.tools:
-            # The usual cause is a look-ahead in a tool's pattern.
-            tools = [tool if tool.get("strict") else _without_patterns(tool) for tool in request.tools]
-            matcher = self._matcher(self._grammar(replace(request, tools=tools), prompt_end))
-        return GrammarMatcher(matcher)
-
-    def _matcher(self, grammar: str) -> llguidance.LLMatcher:
-        if not self._vocabulary.stop_tokens:
-            raise InputError("The model has no stop token, so it cannot be held to a schema.")
-        if len(grammar) > MAX_GRAMMAR_CHARS:
-            message = f"The schemas to enforce are larger than {format_bytes(MAX_GRAMMAR_CHARS)}."
-            raise InputError(message, "Use smaller ones, or fewer tools.", code="unsupported_schema")
-        return llguidance.LLMatcher(self._vocabulary.trie, grammar, log_level=0, limits=_LIMITS)
-
-    def _terminal(self, marker: str) -> str:
-        """No text matches a special token, so a grammar must name one by its id."""
-        token = self._vocabulary.special_id(marker)
-        return as_json(marker) if token is None else f"<[{token}]>"
-
-    def _grammar(self, request: ChatRequest, prompt_end: str) -> str:
-        reasoning = self._format.reasoning.grammar(self._template, prompt_end, self._terminal)
-        rules = [f"start: {reasoning} answer"]
-        answers = []
-        if request.json_schema is not None and not request.required_tools:
-            rules.append(f"document: {_json_rule(request.json_schema, _LAYOUT)}")
-            answers.append(f"{self._format.answer_header_grammar(self._terminal)} document")
-        if request.tools:
-            rules += self._call_rules(request)
-            answers.append(self._format.calls_grammar(request.parallel_tool_calls, self._terminal))
-        rules.append(f"answer: {' | '.join(answers)}")
-        rules.append(self._thought_rule())
-        return "\n".join(rules)
-
-    def _call_rules(self, request: ChatRequest) -> list[str]:
-        required = set(request.required_tools)
-        tools = [tool for tool in request.tools if not required or tool["name"] in required]
-        rules = []
-        calls = []
-        for index, tool in enumerate(tools):
-            schema = {"type": "object", **(tool.get("parameters") or {"additionalProperties": False})}
-            options = _LAYOUT if tool.get("strict") else _LAYOUT | _LENIENT
-            rules.append(f"arguments{index}: {_json_rule(schema, options)}")
-            calls.append(self._format.call_grammar(tool["name"], f"arguments{index}", self._terminal))
-        return [*rules, f"call: {' | '.join(calls)}"]
-
-    def _thought_rule(self) -> str:
-        close = self._format.reasoning.close
-        if self._vocabulary.special_id(close) is None:  # free text could run past a tag that is itself text
-            return f"thought[lazy]: THOUGHT\nTHOUGHT: /(?s:.*)/ {as_json(close)}"
-        return f"thought: /(?s:.*)/ {self._terminal(close)}"
-
-
-def _json_rule(schema: Mapping[str, Any], options: Mapping[str, object]) -> str:
-    # A path through the schema follows each reference at most once, so the sum of their greatest depths bounds it.
-    greatest_depths = dict(sorted(_references(schema)))
-    if sum(greatest_depths.values()) > MAX_REFERENCE_DEPTH:
-        raise InputError("The schema has too many references.", "Use fewer $defs.", code="unsupported_schema")
-    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
-
-
-def _references(value: object, depth: int = 1) -> Iterator[tuple[str, int]]:
-    """Each `$ref` in a schema, with the depth at which it stands."""
-    if isinstance(value, Mapping):
-        if "$ref" in value:
-            yield str(value["$ref"]), depth
-        value = list(value.values())
-    if isinstance(value, list):
-        for child in value:
-            yield from _references(child, depth + 1)
-
-
-def _without_patterns(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_without_patterns(child) for child in value]
-    if not isinstance(value, Mapping):
-        return value
-    # A property that is named "pattern" has a schema for its value, and stays.
-    kept = {key: child for key, child in value.items() if key != "pattern" or not isinstance(child, str)}
-    return {key: _without_patterns(child) for key, child in kept.items()}
+def unenforceable(subject: str, error: str) -> InputError:
+    return InputError(f"The {subject} cannot be enforced: {_summarize(error)}.", code="unsupported_schema")
 
 
 def _summarize(error: str) -> str:

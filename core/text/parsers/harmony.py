@@ -1,15 +1,19 @@
 """Harmony, gpt-oss's format. The output is a run of messages, and each one's header names a channel or a function."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
-from tplocal.core.text.chat_request import Message, Tool
+from tplocal.core.text.parsers.json_calls import parse_named_call
 from tplocal.core.text.parsers.parts import PartKind, PartWriter
-from tplocal.core.text.parsers.reasoning import ReasoningFormat, ReasoningParser, Terminal
+from tplocal.core.text.parsers.reasoning import IN_HEADER, ReasoningFormat
 from tplocal.core.text.parsers.scanner import Scan, Scanner
-from tplocal.core.text.parsers.tool_format import ToolFormat, as_json
+from tplocal.core.text.parsers.tool_format import Layout, ToolFormat
+from tplocal.core.text.parsers.values import as_json, typed_text
+
+if TYPE_CHECKING:
+    from tplocal.core.text.grammar_rules import Rules, ToolRules
 
 _START = "<|start|>"
 _CHANNEL = "<|channel|>"
@@ -19,8 +23,7 @@ _END = "<|end|>"
 _STOPS = ("<|return|>", "<|call|>")
 _MESSAGE_ENDS = (_END, _START, _CHANNEL, *_STOPS)
 _FUNCTIONS = "functions."
-# gpt-oss always reasons, at one of three efforts.
-_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+_FINAL = f"{_CHANNEL}final{_MESSAGE}"
 
 
 class HarmonyAnalysisChannel(ReasoningFormat):
@@ -28,24 +31,18 @@ class HarmonyAnalysisChannel(ReasoningFormat):
 
     close = _END
 
-    def parser(self, prompt_end: str) -> ReasoningParser:
-        return _PassThrough()
-
     def skip_to_answer(self, prompt: str) -> str:
-        return f"{_CHANNEL}final{_MESSAGE}"
+        return _FINAL
 
-    def grammar(self, template: str, prompt_end: str, terminal: Terminal) -> str:
-        return f'({terminal(_CHANNEL)} "analysis" {terminal(_MESSAGE)} thought {terminal(_START)} "assistant")?'
-
-
-class _PassThrough:
-    in_reasoning = None
-
-    def push(self, text: str, *, last: bool = False) -> tuple[str, str]:
-        return "", text
+    def grammar(self, rules: "Rules", prompt_end: str) -> str:
+        if not prompt_end.endswith(IN_HEADER):
+            return ""
+        header = rules.literal(f"{_CHANNEL}analysis{_MESSAGE}")
+        return f"({header} {rules.text_through(_END)} {rules.literal(IN_HEADER)})?"
 
 
 class HarmonyFormat(ToolFormat):
+    layout = Layout(f"to={_FUNCTIONS}")
     markers = (_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END)
     stop_markers = _STOPS
     reasoning = HarmonyAnalysisChannel()
@@ -57,29 +54,29 @@ class HarmonyFormat(ToolFormat):
         # Other models end their turns with some of the same tokens, and there they must stay hidden.
         return self.markers if has_token(_CHANNEL) else ()
 
-    def template_messages(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Sequence[Message]:
-        return list(_one_call_per_message(messages))
-
-    def template_variables(self, variables: Mapping[str, Any], tools: Sequence[Tool]) -> dict[str, Any]:
-        result = super().template_variables(variables, tools)
-        effort = result.get("reasoning_effort", "none" if result.get("enable_thinking") is False else None)
-        if isinstance(effort, str):
-            result["reasoning_effort"] = _EFFORTS.get(effort, effort)
-        return result
-
     def parse(self, scanner: Scanner, out: PartWriter, prompt_end: str) -> Scan[None]:
         """Headers must be parsed whether or not tools were offered."""
-        yield from _MessageParser(scanner, out).parse(in_header=prompt_end.endswith(f"{_START}assistant"))
+        yield from _MessageParser(scanner, out).parse(in_header=prompt_end.endswith(IN_HEADER))
 
-    def call_grammar(self, name: str, arguments_rule: str, terminal: Terminal) -> str:
-        header = f"{terminal(_CHANNEL)} {as_json(f'commentary to={_FUNCTIONS}{name} ')}"
-        return f'{header} {terminal(_CONSTRAIN)} "json" {terminal(_MESSAGE)} {arguments_rule}'
+    def call_head(self, name: str) -> str:
+        return name
 
-    def calls_grammar(self, parallel: bool, terminal: Terminal) -> str:
-        return "call"  # a call ends the turn
+    def call_trigger(self, name: str) -> str:
+        return self.layout.open + name
 
-    def answer_header_grammar(self, terminal: Terminal) -> str:
-        return f'{terminal(_CHANNEL)} "final" {terminal(_MESSAGE)}'
+    def arguments_grammar(self, tool: "ToolRules") -> str:
+        """The channel may come before the recipient or after it, and the content's type is written in several ways."""
+        literal = tool.rules.literal
+        channel = f'({literal(_CHANNEL)} ("commentary" | "analysis"))?'
+        content_type = f'(" "? {literal(_CONSTRAIN)} "json" | " " "json")?'
+        return f"{channel} {content_type} {literal(_MESSAGE)} {tool.json(tool.schema)}"
+
+    def turn_grammar(self, rules: "Rules", calls: Mapping[str, str], *, parallel: bool) -> str:
+        channel = rules.literal(f"{_CHANNEL}commentary")
+        return f'({channel})? " " {super().turn_grammar(rules, calls, parallel=parallel)}'
+
+    def answer_header_grammar(self, rules: "Rules", prompt_end: str) -> str:
+        return rules.literal(_FINAL) if prompt_end.endswith(IN_HEADER) else ""
 
 
 class _MessageParser:
@@ -115,41 +112,22 @@ class _MessageParser:
         self._out.write(kind, text)
 
     def _parse_call(self, name: str) -> Scan[None]:
-        self._out.in_reasoning = False
-        if self._out.schemas:
-            self._out.begin_call(name)
-            sink = partial(self._out.write, "arguments")
+        scanner = self._scanner
+        out = self._out
+        out.in_reasoning = False
+        yield from scanner.skip_space()
+        schema = out.schemas.get(name)
+        if out.schemas and (yield from scanner.peek("{")):
+            yield from parse_named_call(scanner, out, name, _MESSAGE_ENDS)
+            yield from scanner.read_until(*_MESSAGE_ENDS)
+        elif schema and len(schema.keys) <= 1:  # bare text, such as a patch, can only be the one argument
+            text, end = yield from scanner.read_until(*_MESSAGE_ENDS)
+            complete = bool(end) or not scanner.cut_off
+            arguments = {key: typed_text(text, schema.member(key)) for key in schema.keys}
+            out.begin_call(name)
+            out.write_arguments(as_json(arguments) if complete else "{")
+            out.end_call(complete=complete)
         else:
             # gpt-oss was trained on built-in tools, and may call them where none is offered. That shows as reasoning.
-            sink = partial(self._out.write, "reasoning")
-            sink(f"\n\n{name}: ")
-        yield from self._scanner.skip_space()
-        if (yield from self._scanner.peek("{")):
-            self._out.call_complete = yield from self._scanner.stream_json(sink)
-            yield from self._scanner.read_until(*_MESSAGE_ENDS)
-        else:  # code for a built-in tool
-            self._out.call_complete = False
-            yield from self._scanner.stream_until(sink, *_MESSAGE_ENDS)
-
-
-def _one_call_per_message(messages: Sequence[Message]) -> Iterator[Message]:
-    """The template takes one call a message, followed by its result, and ignores a later system message."""
-    moved: set[int] = set()
-    for index, message in enumerate(messages):
-        calls = message.get("tool_calls")
-        if not calls:
-            if index not in moved:
-                role = "user" if index and message["role"] == "system" else message["role"]
-                yield {"role": role, "content": message["content"]}
-            continue
-        # Beside a call, the template has room for one text, which it renders as reasoning.
-        thinking = "\n\n".join(filter(None, [message.get("reasoning_content"), message["content"]]))
-        end = next((at for at in range(index + 1, len(messages)) if messages[at]["role"] != "tool"), len(messages))
-        results = {messages[at].get("tool_call_id"): at for at in range(index + 1, end)}
-        for call in calls:
-            yield {"role": "assistant", "content": "", "thinking": thinking, "tool_calls": [call]}
-            thinking = ""
-            result = results.pop(call.get("id"), None)
-            if result is not None:
-                moved.add(result)
-                yield messages[result]
+            out.write("reasoning", f"\n\n{name}: ")
+            yield from scanner.stream_until(partial(out.write, "reasoning"), *_MESSAGE_ENDS)

@@ -1,36 +1,31 @@
 """Llama 3's tool calls: bare JSON objects, separated by semicolons, at the start of the output."""
 
-from tplocal.core.text.parsers.parts import PartWriter
-from tplocal.core.text.parsers.reasoning import Terminal
+from tplocal.core.text.parsers.json_calls import parse_json_call
+from tplocal.core.text.parsers.parts import CallWriter, PartWriter
 from tplocal.core.text.parsers.scanner import Scan, Scanner
-from tplocal.core.text.parsers.tool_format import (
-    ToolFormat,
-    call_or_text,
-    json_call_grammar,
-    parse_json_call,
-    parse_plain_text,
-)
+from tplocal.core.text.parsers.tool_format import JsonObjectFormat, Layout
 
 
-class Llama3Format(ToolFormat):
+class Llama3Format(JsonObjectFormat):
+    layout = Layout("")
+    arguments_key = "parameters"
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return ()
+
     def matches(self, template: str) -> bool:
         return all(word in template for word in ("tools", "ipython", "parameters"))
 
-    def parse(self, scanner: Scanner, out: PartWriter, prompt_end: str) -> Scan[None]:
-        if not out.schemas:
-            yield from parse_plain_text(scanner, out)
-            return
-        while (yield from call_or_text(scanner, out, self._parse_call)):
+    def parse_answer(self, scanner: Scanner, out: PartWriter) -> Scan[None]:
+        while out.schemas:
+            start = scanner.mark()
+            if not (yield from self.parse_calls(scanner, out)):
+                scanner.rewind(start)
+                break
             yield from scanner.accept(";")
-        yield from scanner.stream_until(out.write_text)
-        out.flush_space()
+        yield from super().parse_answer(scanner, out)
 
-    def _parse_call(self, scanner: Scanner, out: PartWriter) -> Scan[bool]:
+    def parse_calls(self, scanner: Scanner, out: CallWriter) -> Scan[bool]:
         # Without a marker, only an offered tool's name tells a call from an answer in JSON.
-        return (yield from parse_json_call(scanner, out, known_names=out.schemas))
-
-    def call_grammar(self, name: str, arguments_rule: str, terminal: Terminal) -> str:
-        return json_call_grammar(name, arguments_rule, arguments_key="parameters")
-
-    def calls_grammar(self, parallel: bool, terminal: Terminal) -> str:
-        return "call"  # a call ends the turn
+        return parse_json_call(scanner, out, only_offered=True)

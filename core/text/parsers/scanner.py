@@ -4,7 +4,6 @@ Each method is a generator that suspends whenever it needs more text, so a parse
 where the stream was cut.
 """
 
-import json
 import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
@@ -13,7 +12,7 @@ T = TypeVar("T")
 Scan = Generator[None, None, T]  # run it with `yield from`
 Sink = Callable[[str], object]
 
-_SCALAR_END = re.compile(r"[\s,\]}]")
+_SPACE = re.compile(r"\s*")
 
 
 def partial_match_len(text: str, marker: str) -> int:
@@ -27,58 +26,88 @@ def partial_match_len(text: str, marker: str) -> int:
 class Scanner:
     def __init__(self) -> None:
         self.buffer = ""  # arrived and not yet consumed
-        self.consumed: list[str] = []  # since it was last cleared; lets a failed parse give its text back
-        self._at_eof = False
+        self.at_eof = False  # no more will arrive
+        self.cut_off = False  # and it was not the model that ended the text
+        self._consumed: list[str] = []
 
-    def feed(self, text: str, *, last: bool) -> None:
+    def feed(self, text: str, *, last: bool = False, cut_off: bool = False) -> None:
         self.buffer += text
-        self._at_eof = last
+        self.at_eof = last
+        self.cut_off = last and cut_off
 
-    def _consume(self, count: int, sink: Sink | None = None) -> str:
+    def consume(self, count: int, sink: Sink | None = None) -> str:
         text = self.buffer[:count]
         self.buffer = self.buffer[count:]
-        self.consumed.append(text)
-        if sink and text:
-            sink(text)
+        if text:
+            self._consumed.append(text)
+            if sink:
+                sink(text)
         return text
 
-    def peek(self, literal: str) -> Scan[bool]:
-        while not self._at_eof and len(self.buffer) < len(literal) and literal.startswith(self.buffer):
-            yield
-        return self.buffer.startswith(literal)
+    def mark(self) -> int:
+        return len(self._consumed)
 
-    def skip_space(self) -> Scan[None]:
+    def text_since(self, mark: int) -> str:
+        return "".join(self._consumed[mark:])
+
+    def rewind(self, mark: int) -> None:
+        self.buffer = self.text_since(mark) + self.buffer
+        del self._consumed[mark:]
+
+    def peek(self, *literals: str) -> Scan[str]:
+        """The first of the literals that comes next, or ""."""
+        for literal in literals:
+            while not self.at_eof and len(self.buffer) < len(literal) and literal.startswith(self.buffer):
+                yield
+            if literal and self.buffer.startswith(literal):
+                return literal
+        return ""
+
+    def read_run(self, run: re.Pattern[str]) -> Scan[str]:
+        """`run` is one class of characters, repeated. Afterwards the buffer is empty only at the end of the input."""
+        start = self.mark()
         while True:
-            self._consume(len(self.buffer) - len(self.buffer.lstrip()))
-            if self.buffer or self._at_eof:
-                return
+            match = run.match(self.buffer)
+            self.consume(match.end() if match else 0)
+            if self.buffer or self.at_eof:
+                return self.text_since(start)
             yield
 
-    def accept_exact(self, literal: str) -> Scan[bool]:
-        found = yield from self.peek(literal)
-        if found:
-            self._consume(len(literal))
+    def skip_space(self) -> Scan[str]:
+        return self.read_run(_SPACE)
+
+    def accept_exact(self, *literals: str) -> Scan[str]:
+        return self.consume(len((yield from self.peek(*literals))))
+
+    def accept(self, *literals: str) -> Scan[str]:
+        """Skip white space, then consume one of the literals if it comes next."""
+        yield from self.skip_space()
+        return (yield from self.accept_exact(*literals))
+
+    def accept_all(self, *literals: str) -> Scan[bool]:
+        """Skip any run of these literals and white space, and return whether it had a literal."""
+        found = False
+        while (yield from self.accept(*literals)):
+            found = True
         return found
 
-    def accept(self, literal: str) -> Scan[bool]:
-        """Skip white space, then consume the literal if it comes next."""
-        yield from self.skip_space()
-        return (yield from self.accept_exact(literal))
+    def stream_until(self, sink: Sink, *markers: str, drop_cut_marker: bool = False) -> Scan[str]:
+        """Stream the text before the first marker. Returns that marker, unconsumed, or "" at the end of the input.
 
-    def stream_until(self, sink: Sink, *markers: str) -> Scan[str]:
-        """Stream the text before the first marker. Returns that marker, unconsumed, or "" at the end of the input."""
+        With `drop_cut_marker`, the start of a marker in which the input is cut off is not streamed.
+        """
         while True:
             # The match that ends first wins, since a later one may be complete while an earlier one is not.
             matches = [(at + len(marker), at, marker) for marker in markers if (at := self.buffer.find(marker)) >= 0]
             if matches:
                 _, start, marker = min(matches)
-                self._consume(start, sink)
+                self.consume(start, sink)
                 return marker
-            if self._at_eof:
-                self._consume(len(self.buffer), sink)
-                return ""
             held = max((partial_match_len(self.buffer, marker) for marker in markers), default=0)
-            self._consume(len(self.buffer) - held, sink)
+            self.consume(len(self.buffer) - held, sink)
+            if self.at_eof:
+                self.consume(held, None if drop_cut_marker and self.cut_off else sink)
+                return ""
             yield
 
     def read_until(self, *markers: str) -> Scan[tuple[str, str]]:
@@ -87,67 +116,16 @@ class Scanner:
         marker = yield from self.stream_until(pieces.append, *markers)
         return "".join(pieces), marker
 
-    def stream_json(self, sink: Sink) -> Scan[bool]:
-        """Stream one JSON value, delimited by its quotes and brackets and not validated.
+    def parse_section(self, parse: Callable[["Scanner"], Scan[object]], *markers: str) -> Scan[str]:
+        """Run a parser to which the first marker is the end of the input. Returns as `stream_until` does."""
+        section = Scanner()
+        parser = parse(section)
 
-        Returns False if the input ends inside the value, or a tag interrupts it.
-        """
-        yield from self.skip_space()
-        if not self.buffer.startswith(("{", "[", '"')):
-            return (yield from self._stream_json_scalar(sink))
-        state = _JsonState()
-        while True:
-            repaired: list[str] = []
-            for index, character in enumerate(self.buffer):
-                if character == "<" and not state.in_string:
-                    self._consume(index)
-                    sink("".join(repaired))
-                    return False
-                repaired.append(state.advance(character))
-                if state.closed:
-                    self._consume(index + 1)
-                    sink("".join(repaired))
-                    return True
-            self._consume(len(self.buffer))
-            sink("".join(repaired))
-            if self._at_eof:
-                return False
-            yield
+        def feed(text: str) -> None:
+            section.feed(text)
+            next(parser, None)
 
-    def _stream_json_scalar(self, sink: Sink) -> Scan[bool]:
-        while True:
-            end = _SCALAR_END.search(self.buffer)
-            self._consume(end.start() if end else len(self.buffer), sink)
-            if end or self._at_eof:
-                return end is not None
-            yield
-
-
-class _JsonState:
-    """Tracks nesting and string escapes, one character at a time."""
-
-    def __init__(self) -> None:
-        self.in_string = False
-        self._escaped = False
-        self._depth = 0
-
-    @property
-    def closed(self) -> bool:
-        return self._depth == 0 and not self.in_string
-
-    def advance(self, character: str) -> str:
-        """Returns the character as valid JSON spells it: models write raw line breaks into strings."""
-        if not self.in_string:
-            self.in_string = character == '"'
-            if character in "{[":
-                self._depth += 1
-            elif character in "}]":
-                self._depth -= 1
-            return character
-        after_backslash = self._escaped
-        self.in_string = after_backslash or character != '"'
-        self._escaped = not after_backslash and character == "\\"
-        if character >= " ":
-            return character
-        escape = json.dumps(character)[1:-1]
-        return escape.removeprefix("\\") if after_backslash else escape
+        marker = yield from self.stream_until(feed, *markers)
+        section.feed("", last=True, cut_off=self.cut_off and not marker)
+        next(parser, None)
+        return marker

@@ -1,26 +1,35 @@
-"""The interface of a tool-call format, and what several formats share."""
+"""The interface of a tool-call format, and the parsing of an output whose calls start with a marker."""
 
-import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
-from tplocal.core.text.chat_request import Message, Tool
-from tplocal.core.text.parsers.parts import PartWriter
-from tplocal.core.text.parsers.reasoning import ReasoningFormat, Terminal, ThinkTags
+from tplocal.core.text.parsers.parts import Call, CallWriter, PartWriter
+from tplocal.core.text.parsers.reasoning import THINK, ReasoningFormat, TaggedReasoning
 from tplocal.core.text.parsers.scanner import Scan, Scanner
+from tplocal.core.text.parsers.values import as_json
 
-# Where arguments are not JSON, a model may spell these as Python does.
-PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
+if TYPE_CHECKING:
+    from tplocal.core.text.grammar_rules import Rules, ToolRules
+
+
+class Layout(NamedTuple):
+    """A turn's calls read `open before CALL (between CALL)* after`. A grammar lets each line break vary."""
+
+    open: str
+    before: str = ""
+    between: str | None = None  # None if a call ends the turn
+    after: str = ""
 
 
 class ToolFormat(ABC):
-    """One family's tool calls: how its template takes them, how they are parsed, and how they are forced."""
+    """One family's tool calls: how they are parsed, and how they are enforced."""
 
+    layout: Layout
     markers: tuple[str, ...] = ()  # special tokens that must survive detokenization
     stop_markers: tuple[str, ...] = ()  # these end the output, although not every release's config lists them
-    reasoning: ReasoningFormat = ThinkTags()
+    reasoning: ReasoningFormat = THINK
 
     @abstractmethod
     def matches(self, template: str) -> bool:
@@ -29,125 +38,131 @@ class ToolFormat(ABC):
     def visible_markers(self, has_token: Callable[[str], bool]) -> tuple[str, ...]:
         return self.markers + self.reasoning.markers
 
-    # Rendering
-
-    def template_messages(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Sequence[Message]:
-        return messages
-
-    def template_variables(self, variables: Mapping[str, Any], tools: Sequence[Tool]) -> dict[str, Any]:
-        return {**variables, "tools": [{"type": "function", "function": tool} for tool in tools] or None}
-
-    # Parsing
-
     @abstractmethod
     def parse(self, scanner: Scanner, out: PartWriter, prompt_end: str) -> Scan[None]:
-        """Parse all that the reasoning parser passes on."""
+        """Parse a whole output."""
 
-    # Constrained decoding. llguidance enforces schemas in JSON alone, so forced arguments are JSON in every format.
-
-    @abstractmethod
-    def call_grammar(self, name: str, arguments_rule: str, terminal: Terminal) -> str:
-        """Lark for a call to one function. These are the alternatives of the rule `call`."""
+    # Constrained decoding. A CALL of the layout is a head and arguments.
 
     @abstractmethod
-    def calls_grammar(self, parallel: bool, terminal: Terminal) -> str:
-        """Lark for a whole turn of calls, in terms of the rule `call`."""
+    def call_head(self, name: str) -> str: ...
 
-    def answer_header_grammar(self, terminal: Terminal) -> str:
+    def call_trigger(self, name: str) -> str:
+        """The text, up to the end of the head, after which a call to this tool is under way, in whatever layout."""
+        return self.call_head(name)
+
+    def arguments_grammar(self, tool: "ToolRules") -> str:
+        return f'" "? {tool.json(tool.schema)}'
+
+    def block_grammar(self, rules: "Rules", call: str, *, parallel: bool) -> str:
+        """Lark for what follows `layout.open`."""
+        _, before, between, after = self.layout
+        more = f"({rules.layout(between)} {call})*" if parallel and between is not None else ""
+        return f"{rules.layout(before)} {call} {more} {rules.layout(after)}"
+
+    def turn_grammar(self, rules: "Rules", calls: Mapping[str, str], *, parallel: bool) -> str:
+        """Lark for a whole turn of calls, given the rule for each tool's."""
+        block = self.block_grammar(rules, rules.choice(calls.values()), parallel=parallel)
+        return f"{rules.literal(self.layout.open)} {block}"
+
+    def answer_header_grammar(self, rules: "Rules", prompt_end: str) -> str:
         """Lark for what precedes an answer that is not a call."""
         return ""
 
 
 class MarkedToolFormat(ToolFormat):
-    """A format whose calls start with a marker, anywhere in the text."""
+    """A format whose calls start with a marker, anywhere in the text, after reasoning between tags."""
 
-    call_open: str
+    bare_openers: tuple[str, ...] = ()  # what a call starts with if the model has left `layout.open` out
+    closers: tuple[str, ...] = ()  # dropped after a call, however often they come
 
-    def parse(self, scanner: Scanner, out: PartWriter, prompt_end: str) -> Scan[None]:
-        if not out.schemas:
-            yield from parse_plain_text(scanner, out)
-            return
-        while (yield from scanner.stream_until(out.write_text, self.call_open)):
-            yield from call_or_text(scanner, out, self.parse_call)
-        out.flush_space()
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return self.layout.open, *self.bare_openers
 
     @abstractmethod
-    def parse_call(self, scanner: Scanner, out: PartWriter) -> Scan[None]:
-        """The scanner stands at `call_open`."""
+    def parse_calls(self, scanner: Scanner, out: CallWriter) -> Scan[object]:
+        """The scanner stands at one of `openers`, and must move on. Without a call, what it consumed is text."""
+
+    def parse(self, scanner: Scanner, out: PartWriter, prompt_end: str) -> Scan[None]:
+        if isinstance(self.reasoning, TaggedReasoning):
+            yield from self._parse_reasoning(scanner, out, self.reasoning, prompt_end)
+        out.in_reasoning = False
+        yield from self.parse_answer(scanner, out)
+
+    def _parse_reasoning(self, scanner: Scanner, out: PartWriter, tags: TaggedReasoning, prompt_end: str) -> Scan[None]:
+        """The white space around the reasoning belongs to neither side. Either tag may be doubled."""
+        is_open = tags.is_open(prompt_end)
+        if not is_open:
+            start = scanner.mark()
+            tag = yield from scanner.accept(tags.open, tags.close)
+            if not tag:
+                scanner.rewind(start)
+                return
+            is_open = tag == tags.open
+        while True:
+            if is_open:
+                out.begin_reasoning()
+                yield from scanner.accept_all(tags.open)
+                yield from scanner.parse_section(partial(self.parse_thoughts, out=out), tags.close)
+            out.in_reasoning = False
+            yield from scanner.accept_all(tags.close)
+            is_open = bool((yield from scanner.peek(tags.open)))
+            if not is_open:
+                return
+
+    def parse_thoughts(self, scanner: Scanner, out: PartWriter) -> Scan[None]:
+        """Whole calls to offered tools that end the reasoning are calls. Any others are the model's drafts."""
+        openers = self.openers if out.calls_in_reasoning else ()
+        while (yield from scanner.stream_until(out.write_reasoning, *openers)):
+            out.in_reasoning = None  # so that a thinking budget does not break into a call
+            start = scanner.mark()
+            calls = yield from self._parse_run_of_calls(scanner, out)
+            if calls and not scanner.buffer:
+                for call in calls:
+                    out.write_call(call)
+                out.recovered_calls += calls
+                return
+            out.write_reasoning(scanner.text_since(start))
+            out.drafted_calls = calls or out.drafted_calls
+            out.in_reasoning = True
+
+    def _parse_run_of_calls(self, scanner: Scanner, out: PartWriter) -> Scan[list[Call]]:
+        """Empty unless all are whole."""
+        drafts = CallWriter(out.schemas)
+        while (yield from scanner.peek(*self.openers)):
+            num_calls = drafts.num_calls
+            yield from self.parse_calls(scanner, drafts)
+            if not num_calls < drafts.num_calls == len(drafts.whole_calls):
+                return []
+            yield from scanner.accept_all(*self.closers)
+        return drafts.whole_calls
+
+    def parse_answer(self, scanner: Scanner, out: PartWriter) -> Scan[None]:
+        """Without tools nothing is a call, so nothing is held back."""
+        if out.recovered_calls:
+            yield from scanner.accept_all(*self.closers)
+        while (yield from scanner.stream_until(out.write_text, *(self.openers if out.schemas else ()))):
+            start = scanner.mark()
+            num_calls = out.num_calls
+            yield from self.parse_calls(scanner, out)
+            if out.num_calls == num_calls:
+                out.write_text(scanner.text_since(start))
+            else:
+                yield from scanner.accept_all(*self.closers)
+        out.flush_space()
 
 
-def parse_plain_text(scanner: Scanner, out: PartWriter) -> Scan[None]:
-    """For a request without tools: nothing is a call, so nothing is held back."""
-    yield from scanner.stream_until(lambda text: out.write("text", text))
+class JsonObjectFormat(MarkedToolFormat):
+    """Each call is one JSON object, with the name and the arguments."""
 
+    arguments_key = "arguments"
 
-def call_or_text(scanner: Scanner, out: PartWriter, parse: Callable[[Scanner, PartWriter], Scan[object]]) -> Scan[bool]:
-    """Returns whether `parse` found a call. If it did not, what it consumed is written as text."""
-    scanner.consumed.clear()
-    num_calls = out.num_calls
-    yield from parse(scanner, out)
-    found = out.num_calls > num_calls
-    if not found:
-        out.write_text("".join(scanner.consumed))
-    return found
+    def call_head(self, name: str) -> str:
+        return f'{{"name": {as_json(name)}, "{self.arguments_key}":'
 
+    def call_trigger(self, name: str) -> str:
+        return self.call_head(name).removeprefix("{")  # another key may come first
 
-def parse_json_call(scanner: Scanner, out: PartWriter, known_names: Collection[str] | None = None) -> Scan[bool]:
-    """Parse `{"name": ..., "arguments": ...}`, and return whether it was a call.
-
-    If the name comes first, the arguments stream. Otherwise they wait for the closing brace.
-    """
-    name = ""
-    arguments = None
-    streamed = False
-    more = yield from scanner.accept("{")
-    while more:
-        key = yield from _parse_json(scanner)
-        if not (isinstance(key, str) and (yield from scanner.accept(":"))):
-            break
-        yield from scanner.skip_space()
-        if key not in ("arguments", "parameters"):
-            value = yield from _parse_json(scanner)
-            if key == "name" and isinstance(value, str):
-                if known_names is not None and value not in known_names:
-                    return streamed
-                name = value
-        elif name and not streamed and (yield from scanner.peek("{")):
-            streamed = True
-            out.begin_call(name)
-            out.call_complete = yield from scanner.stream_json(out.write_arguments)
-        else:
-            arguments = yield from _parse_json(scanner)
-        more = yield from scanner.accept(",")
-    closed = yield from scanner.accept("}")
-    if streamed or not (closed and name):
-        return streamed
-    out.begin_call(name)
-    out.write_arguments(arguments if isinstance(arguments, str) else as_json(arguments or {}))
-    out.call_complete = True
-    return True
-
-
-def _parse_json(scanner: Scanner) -> Scan[Any]:
-    """Returns None for a value that is not valid."""
-    pieces: list[str] = []
-    yield from scanner.stream_json(pieces.append)
-    with suppress(ValueError, RecursionError):
-        value = json.loads("".join(pieces))
-        as_json(value).encode()  # raises for a lone surrogate, which could not be sent on
-        return value
-    return None
-
-
-def json_call_grammar(name: str, arguments_rule: str, arguments_key: str = "arguments") -> str:
-    head = f'{{"name": {as_json(name)}, "{arguments_key}": '
-    return f'{as_json(head)} {arguments_rule} "}}"'
-
-
-def as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def json_escaped(text: str) -> str:
-    """The inside of a JSON string, for one that streams."""
-    return as_json(text)[1:-1]
+    def arguments_grammar(self, tool: "ToolRules") -> str:
+        return f'{super().arguments_grammar(tool)} "}}"'

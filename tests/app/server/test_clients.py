@@ -191,10 +191,11 @@ def test_reasoning_text_and_parallel_calls_reach_every_client(scripted):
     script.reply = "Two 都市.\n</think>\n\nLooking 🔍.\n" + "\n".join(calls)
     expected = ["Two 都市.", "Looking 🔍.", {"city": "東"}, {"city": "🌦"}]
 
+    any_city = CITY | {"properties": {"city": {"type": "string"}}}
     options = {
         "model": "any",
         "messages": [ASK],
-        "tools": [{"type": "function", "function": WEATHER | {"strict": True}}],
+        "tools": [{"type": "function", "function": WEATHER | {"parameters": any_city, "strict": True}}],
     }
     options["extra_body"] = {"chat_template_kwargs": {"enable_thinking": True}}
     with gpt.chat.completions.stream(**options) as stream:

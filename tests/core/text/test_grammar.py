@@ -14,7 +14,7 @@ from tplocal.core.checkpoint.resolve import resolve
 from tplocal.core.errors import InputError
 from tplocal.core.text.chat_request import ChatRequest
 from tplocal.core.text.codec import Codec
-from tplocal.core.text.grammar import MAX_REFERENCE_DEPTH
+from tplocal.core.text.grammar_schema import MAX_REFERENCE_DEPTH
 from tplocal.core.text.parsers.output_parser import OutputParser, visible_markers
 from tplocal.core.text.parsers.parts import merge_parts
 

@@ -1,20 +1,21 @@
 """Replies are divided alike wherever their text is cut."""
 
 import json
-from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.replies import HEADER, parse
 from tplocal.core.text.parsers.gemma import GemmaFormat
+from tplocal.core.text.parsers.glm import GlmFormat
 from tplocal.core.text.parsers.harmony import HarmonyFormat
-from tplocal.core.text.parsers.hermes import HermesFormat, PromptedFormat, QwenXmlFormat
+from tplocal.core.text.parsers.hermes import HermesFormat, PromptedFormat
 from tplocal.core.text.parsers.llama3 import Llama3Format
 from tplocal.core.text.parsers.mistral import MistralArgsFormat, MistralFormat
+from tplocal.core.text.parsers.muse import MuseFormat
 from tplocal.core.text.parsers.output_parser import OutputParser, detect_tool_format, visible_markers
-from tplocal.core.text.parsers.parts import merge_parts
-from tplocal.core.text.parsers.reasoning import ThinkTags
+from tplocal.core.text.parsers.xml import QwenXmlFormat
 
 FORMATS = {
     "hermes": HermesFormat(),
@@ -24,6 +25,8 @@ FORMATS = {
     "mistral-args": MistralArgsFormat(),
     "gemma": GemmaFormat(),
     "harmony": HarmonyFormat(),
+    "glm": GlmFormat(),
+    "muse": MuseFormat(),
     "prompted": PromptedFormat(),
 }
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "note": {"type": ["string", "null"]}}
@@ -50,7 +53,11 @@ CASES = [
     ),
     ("hermes", "Write <tool_call> and {this}. <tool_", None),
     ("hermes", '<tool_call>{"name": "\\ud83d"}</tool_call>', None),
-    ("hermes", '<tool_call>{"name": "weather", "arguments": {"ci', [("call", "weather"), ("arguments", '{"ci')]),
+    (
+        "hermes",
+        '<tool_call>{"name": "weather", "arguments": {"ci',
+        [("call", "weather"), ("arguments", "{"), ("text", '"ci')],
+    ),
     (
         "qwen-xml",
         XML + "<parameter=note>\n12\n</parameter>\n<parameter=more>\nTrue\n</parameter>\n</function>\n</tool_call>\n"
@@ -64,7 +71,7 @@ CASES = [
     (
         "hermes",
         '<tool_call>{"name": "weather", "arguments": {"a": "x\ny"</tool_call><tool_call>{"name": "clock"}</tool_call>',
-        [("call", "weather"), ("arguments", '{"a": "x\\ny"'), *CLOCK],
+        [("call", "weather"), ("arguments", '{"a": "x\\ny"}'), *CLOCK],
     ),
     (
         "qwen-xml",
@@ -123,9 +130,7 @@ CASES = [
 
 
 def parsed(form, text, cuts=()):
-    parser = OutputParser("<|start|>assistant", FORMATS[form], TOOLS)
-    parts = [part for start, stop in pairwise([0, *sorted(cuts), len(text)]) for part in parser.push(text[start:stop])]
-    return merge_parts(parts + parser.push("", last=True))
+    return parse(FORMATS[form], HEADER, TOOLS, text, cuts)[0]
 
 
 @pytest.mark.parametrize(("form", "text", "expected"), CASES, ids=range(len(CASES)))
@@ -183,7 +188,7 @@ def test_an_xml_string_arrives_unchanged(value):
         ('tools ipython "parameters"', "llama3"),
         ("tools [TOOL_CALLS]", "mistral"),
         ("tools [TOOL_CALLS] [ARGS]", "mistral-args"),
-        ("tools <tool_call> <arg_key>", "prompted"),
+        ("tools <tool_call> <arg_key>", "glm"),
         ("tools <|tool_call>", "gemma"),
         ("<|channel|>final<|message|>", "harmony"),
         ("messages", "prompted"),
@@ -202,42 +207,6 @@ def test_harmony_without_tools_or_after_a_prefill():
     assert OutputParser("<|message|>It is", HarmonyFormat()).push(" one.", last=True) == [("text", " one.")]
 
 
-def test_harmonys_template_gets_each_call_before_its_result():
-    calls = [{"id": name, "function": {"name": name, "arguments": {}}} for name in "ab"]
-    history = [
-        {"role": "assistant", "content": "Both.", "reasoning_content": "Hm.", "tool_calls": calls},
-        *({"role": "tool", "content": name.upper(), "tool_call_id": name} for name in "ba"),
-        {"role": "system", "content": "Hurry."},
-    ]
-    turns = HarmonyFormat().template_messages(history, TOOLS)
-    assert [(turn["role"], turn["content"], turn.get("thinking"), turn.get("tool_calls")) for turn in turns] == [
-        ("assistant", "", "Hm.\n\nBoth.", calls[:1]),
-        ("tool", "A", None, None),
-        ("assistant", "", "", calls[1:]),
-        ("tool", "B", None, None),
-        ("user", "Hurry.", None, None),
-    ]
-
-
-def test_the_history_suits_the_template():
-    call = {"id": "call_long_id", "function": {"name": "clock", "arguments": {}}}
-    history = [
-        {"role": "user", "content": "Time?"},
-        {"role": "assistant", "content": "", "tool_calls": [call, call]},
-        *[{"role": "tool", "content": "noon", "tool_call_id": "call_long_id"}] * 2,
-    ]
-    messages = MistralFormat().template_messages(history, TOOLS)
-    tools = MistralFormat().template_variables({}, TOOLS)["tools"]
-    assert len(short := messages[2]["tool_call_id"]) == 9
-    assert (messages[1]["tool_calls"][0]["id"], tools[1]["function"]) == (short, TOOLS[1])
-
-    messages = PromptedFormat().template_messages(history, TOOLS)
-    tools = PromptedFormat().template_variables({}, TOOLS)["tools"]
-    assert ([message["role"] for message in messages], tools) == (["user", "assistant", "user"], None)
-    assert parsed("prompted", messages[1]["content"]) == CLOCK * 2
-    assert '"name": "weather"' in messages[0]["content"]
-
-
 @given(st.data())
 @pytest.mark.parametrize(
     ("prompt_end", "reply", "parts"),
@@ -247,13 +216,15 @@ def test_the_history_suits_the_template():
         ("<think>\n\n</think>\n\n", " plain <think>", ("", " plain <think>")),
         ("", "<think>cut off </thi", ("cut off </thi", "")),
         ("", " <thin", ("", " <thin")),
+        ("<think>", "<think>\nwhy</think>\n</think>\nbecause", ("why", "because")),
+        ("</think>", "</think>\nbecause", ("", "because")),
+        ("", "<think>a</think>\n<think>b</think>c", ("a\n\nb", "c")),
     ],
 )
 def test_reasoning_is_split_alike_wherever_the_text_is_cut(prompt_end, reply, parts, data):
-    cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(reply))))), len(reply)]
-    splitter = ThinkTags().parser(prompt_end)
-    pushed = [splitter.push(reply[start:stop]) for start, stop in pairwise(cuts)]
-    assert tuple(map("".join, zip(*pushed, splitter.push("", last=True), strict=True))) == parts
+    cuts = data.draw(st.lists(st.integers(0, len(reply))))
+    found = dict(parse(HermesFormat(), prompt_end, (), reply, cuts)[0])
+    assert (found.get("reasoning", ""), found.get("text", "")) == parts
 
 
 @pytest.mark.parametrize(
@@ -261,6 +232,8 @@ def test_reasoning_is_split_alike_wherever_the_text_is_cut(prompt_end, reply, pa
     [
         ("hermes", [("<thi", None), ("nk>a", True), ("</think>b", False)]),
         ("hermes", [("\n", None), ("b", False)]),
+        ("glm", [("<think>a", True), ("<tool_call>clock", None), ("</tool_call>Or not.", True), ("</think>", False)]),
+        ("muse", [(" to=se", None), ("lf<|message|>a", True), ("<|eom|>", None), ("to=user<|message|>", False)]),
         (
             "harmony",
             [("<|channel|>analysis<|message|>", True), ("a<|end|>", None), ("<|channel|>final<|message|>", False)],
