@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from starlette.requests import Request
 
+from tplocal.app.server.codex_turns import CodexTurns
 from tplocal.app.server.errors import HttpError
 from tplocal.core.client.engine_client import EngineClient
 from tplocal.core.client.session import Session
@@ -23,6 +24,7 @@ class Gateway:
         self.arriving = 0  # answers that hold a slot in the queue and are not submitted yet
         self.held_bytes = 0
         self.refused = 0
+        self.codex_turns = CodexTurns()
         self.threads = ThreadPoolExecutor(_THREADS, "tplocal-request")
         self.watchers: set[asyncio.Task[object]] = set()  # the event loop keeps only weak references to tasks
         self._waking: tuple[Session, asyncio.Future[EngineClient]] | None = None

@@ -10,11 +10,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tplocal.app.server.bodies import Json
+from tplocal.app.server.codex_turns import CodexTurns, codex_turn
 from tplocal.app.server.errors import http_error, openai_error
+from tplocal.app.server.gateway import gateway
 from tplocal.app.server.http import RequestContext, event, event_stream, json_response, new_id
 from tplocal.app.server.openai.choices import token_logprobs
 from tplocal.app.server.openai.responses_body import ResponsesBody
 from tplocal.app.server.openai.responses_tools import ResponsesTools
+from tplocal.app.server.request_log import note_error
 from tplocal.app.server.tools import WholeCall, with_whole_calls
 from tplocal.core.client.chat import ChatStream
 from tplocal.core.errors import ContextOverflowError
@@ -34,7 +37,7 @@ async def responses(request: Request) -> Response:
     # OpenAI reports an overflow inside the stream, and Codex knows it nowhere else.
     if refusal and not (context.body.stream and isinstance(refusal, ContextOverflowError)):
         raise refusal
-    writer = _Writer(context, starting, tools)
+    writer = _Writer(context, starting, tools, gateway(request).codex_turns)
     if context.body.stream:
         return event_stream(writer.stream(), writer.heartbeat)
     async for _ in writer.events():
@@ -42,16 +45,32 @@ async def responses(request: Request) -> Response:
     return json_response(writer.response)
 
 
+def _usage(input_tokens: int, cached_tokens: int = 0, output_tokens: int = 0, reasoning_tokens: int = 0) -> Json:
+    return {
+        "input_tokens": input_tokens,
+        "input_tokens_details": {"cached_tokens": cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": output_tokens,
+        "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        "total_tokens": input_tokens + output_tokens,
+    }
+
+
 class _Writer:
     _answer: ChatStream  # once it is submitted
 
     def __init__(
-        self, context: RequestContext[ResponsesBody], starting: asyncio.Task[ChatStream], tools: ResponsesTools
+        self,
+        context: RequestContext[ResponsesBody],
+        starting: asyncio.Task[ChatStream],
+        tools: ResponsesTools,
+        codex_turns: CodexTurns,
     ) -> None:
         self._context = context
         self._starting = starting
         self._tools = tools
+        self._codex_turns = codex_turns
         body = context.body
+        self._turn = codex_turn(body.client_metadata)
         self._output: list[Json] = []
         self._pieces: list[str] = []  # of the open item
         self._reported = 0
@@ -95,7 +114,15 @@ class _Writer:
     async def events(self) -> AsyncIterator[_Event]:
         for name in ("created", "in_progress"):
             yield name, {"response": self.response}
-        self._answer = await asyncio.shield(self._starting)  # it cleans up by itself when the client leaves
+        try:
+            self._answer = await asyncio.shield(self._starting)  # it cleans up by itself when the client leaves
+        except ContextOverflowError as overflow:
+            if not self._codex_turns.send_on(self._turn):
+                raise
+            note_error(overflow)
+            self.response |= {"status": "completed", "end_turn": False, "usage": _usage(overflow.prompt_tokens)}
+            yield "completed", {"response": self.response}
+            return
         async for part in with_whole_calls(self._answer, self._tools.non_functions()):
             for each in self._add_whole(part) if isinstance(part, WholeCall) else self._add(part):
                 yield each
@@ -105,14 +132,16 @@ class _Writer:
         broken_call = self._output and "call_id" in self._output[-1] and self._answer.finish_reason != "tool_calls"
         for each in self._close("incomplete" if broken_call else status):
             yield each
-        self.response |= {"status": status, "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None}
-        self.response["usage"] = {
-            "input_tokens": generation.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": generation.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": len(generation.tokens),
-            "output_tokens_details": {"reasoning_tokens": self._answer.reasoning_tokens},
-            "total_tokens": generation.prompt_tokens + len(generation.tokens),
-        }
+        if not cut_off:
+            self._codex_turns.had_room(self._turn)
+        elif self._codex_turns.send_on(self._turn):
+            status = "completed"
+            self.response["end_turn"] = False
+        self.response["status"] = status
+        self.response["incomplete_details"] = {"reason": "max_output_tokens"} if status == "incomplete" else None
+        self.response["usage"] = _usage(
+            generation.prompt_tokens, generation.cached_tokens, len(generation.tokens), self._answer.reasoning_tokens
+        )
         yield status, {"response": self.response}
 
     @property

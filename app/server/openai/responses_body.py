@@ -1,6 +1,6 @@
 """The request of the Responses API. Nothing is stored, so each request carries its whole conversation."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -47,6 +47,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
     include: list[str] | None = None
     top_logprobs: TopCount | None = None
     metadata: Json | None = None
+    client_metadata: Any = None
 
     @property
     def wants_logprobs(self) -> bool:
