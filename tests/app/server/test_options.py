@@ -100,6 +100,14 @@ def test_constraints_and_budgets_reach_the_chat_request(read, options, field, va
     assert getattr(read(options), field) == value
 
 
+@pytest.mark.parametrize("path", BODIES)
+@pytest.mark.parametrize("options", [{"guided_choice": ["D"]}, {"guided_grammar": 'start: "D"'}], ids=["regex", "lark"])
+def test_a_constraint_reaches_the_scheduler(model, path, options):
+    model.says = "D"
+    ending(model, path, **options)
+    assert int.from_bytes(model.request.grammar_bitmask, "little") >> model.exchanges[-1][1][0] & 1
+
+
 def test_the_launchs_effort_applies_where_none_is_given_and_is_counted(long_tiny):
     with scripted_model(long_tiny, reasoning_effort="low") as model:
         for path in (CHAT, RESPONSES, MESSAGES):
