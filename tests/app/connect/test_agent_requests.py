@@ -11,7 +11,7 @@ import pytest
 
 from support.checkpoints import save_tiny
 from support.dialects import TEMPLATE, scripted_model
-from support.histories import PUBLISHED
+from support.templates import PUBLISHED
 
 # Without the note of the effort, which would end each prompt and be missing from the next.
 OWN_TEMPLATE = TEMPLATE.replace("(effort {{ reasoning_effort }})", "")
