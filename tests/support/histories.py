@@ -87,6 +87,7 @@ SHAPES = {
     "text after a result": [S, U, *STEP, U2],
     "text between results": [U, assistant("", call(1), call(2)), result(1), U2, result(2)],
     "a call without its result": [U, assistant("", call(1)), U2],
+    "a call last": [U, assistant("", call(1))],
     "a result without its call": [U, A, result(1)],
     "a result first": [S, result(1), U],
     "only a result": [S, result(1)],

@@ -41,6 +41,9 @@ OWN = {
     "a default system message": _template(
         head="{% if not messages | selectattr('role', 'eq', 'system') | list %}Be kind.{% endif %}" + _TOOLS
     ),
+    "loses the last message's calls": _template(
+        call="{% if message is not sameas messages[-1] %}" + _CALL + "{% endif %}"
+    ),
     "one call, without text": _template(
         _refusing("message.tool_calls and message.tool_calls | length > 1"),
         content="{% if not message.tool_calls %}{{ message.content }}{% endif %}",

@@ -148,6 +148,7 @@ class Prober:
             text_before_calls=takes(_U1, _A1, *_STEP1, _A2, _U2),
             user_after_result=takes(_U1, *_STEP1, _U2, _A1, _U3),
             unanswered_calls=takes(_U1, _calling(1), _U2) and (partly_answered or not parallel_calls),
+            calls_last=takes(_U1, _calling(1)),
             orphans_after=orphans_after,
         )
 

@@ -226,6 +226,8 @@ def _with_user_turns(turns: list[Turn], traits: Traits, continues: bool) -> list
         if after_answer and "tool_calls" in turn and not traits.text_before_calls:
             complete.append(_user(_CONTINUE))
         complete.append(turn)
+    if "tool_calls" in complete[-1] and not (continues or traits.calls_last):
+        complete += map(_missing_result, complete[-1]["tool_calls"])
     if complete[-1]["role"] == "assistant" and not (continues or traits.assistant_last):
         complete.append(_user(_CONTINUE))
     return complete

@@ -79,4 +79,5 @@ class Traits:
     text_before_calls: bool = False  # in an assistant message of its own
     user_after_result: bool = False
     unanswered_calls: bool = False
+    calls_last: bool = False  # in the last message, without their results
     orphans_after: frozenset[str] = frozenset()  # roles that a result without a call may follow

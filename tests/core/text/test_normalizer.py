@@ -44,7 +44,7 @@ DIFFERENT = {
     "the assistant first": ("llama3.1_json", "llama3_1", "llama3_2"),  # with tools, it writes that turn as the user's
     "only a result": ("llama3.1_json", "llama3_1", "llama3_2"),  # and that one
     "reasoning and text with a call": ("Ministral-3-14B-Reasoning-2512",),  # it reads reasoning only from a part
-    "text between results": ("MiniMax-M3",),  # it takes a result after a user's turn only if some call came earlier
+    "text between results": ("MiniMax-M2", "MiniMax-M3"),  # they take a result after a user's turn only after a call
 }
 
 
@@ -111,7 +111,7 @@ def test_the_next_step_keeps_the_prefix(name):
     normalizer = normalizer_for(source_of(name))
     for shape, messages in SHAPES.items():
         # A template may drop past reasoning. An empty system message leaves white space in some, until the first call.
-        if "reasoning" in shape or shape in ("the assistant last", "an empty system message"):
+        if "reasoning" in shape or shape.endswith(" last") or shape == "an empty system message":
             continue
         before = render(normalizer, messages, TOOLS)
         for step, added in NEXT_STEPS.items():
@@ -124,7 +124,7 @@ def test_the_next_turn_keeps_the_prefix(name):
     """Published templates often rewrite past steps at a user's turn, and ours do not."""
     normalizer = normalizer_for(OWN[name])
     for shape, messages in SHAPES.items():
-        if shape not in ("the assistant last", "no user", "only a system message", "only a result"):
+        if not shape.endswith(" last") and shape not in ("no user", "only a system message", "only a result"):
             assert keeps_prefix(render(normalizer, messages, TOOLS), render(normalizer, messages + NEXT_TURN, TOOLS))
 
 
