@@ -11,16 +11,20 @@ from llguidance.gbnf_to_lark import any_to_lark
 from tplocal.core.errors import InputError
 from tplocal.core.text.chat_request import ChatRequest, Tool
 from tplocal.core.text.grammar import GrammarMatcher, LazyMatcher, Vocabulary, unenforceable
-from tplocal.core.text.grammar_rules import MAX_GRAMMAR_CHARS, Rules, ToolRules, regex, too_large
-from tplocal.core.text.grammar_schema import Rigour, prepare_schema
+from tplocal.core.text.grammar_rules import MAX_GRAMMAR_CHARS, Rules, ToolRules, too_large
+from tplocal.core.text.grammar_schema import Rigour, check_references, prepare_schema
+from tplocal.core.text.grammar_strings import regex
 from tplocal.core.text.parsers.reasoning import TaggedReasoning
 from tplocal.core.text.parsers.tool_format import ToolFormat
 from tplocal.core.text.parsers.values import as_json
+from tplocal.core.units import KIB, format_bytes
 
-# llguidance recurses along a grammar's rules, and a stack overflow would end the whole process.
+# llguidance recurses along a grammar's rules and brackets, and a stack overflow would end the whole process.
 MAX_GRAMMAR_RULES = 500
+MAX_GRAMMAR_BRACKETS = 1500
+MAX_USER_GRAMMAR_CHARS = 64 * KIB  # compiling a long rule takes quadratic time
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-_RULE_HEAD = re.compile(r"(?m)^[^\S\n]*[?!]?[\w-]+[^:\n]{0,200}:")
+_RULE_HEAD = re.compile(r"(?m)^[^\S\n]*[?!]?[\w-][^:\n]*:")
 _USER_GRAMMAR = "given"
 # What a schema that is no valid JSON Schema, or is nested too deeply, raises on its way to Lark.
 _BAD_SCHEMA = (TypeError, ValueError, AttributeError, OverflowError, RecursionError)
@@ -113,7 +117,12 @@ class GrammarCompiler:
             matcher = attempt(wanted)
             if not (tools and matcher.is_error()):
                 return matcher
-        return attempt([self._best_rigour(tool, at_most) for tool, at_most in zip(tools, wanted, strict=True)])
+        best = [self._best_rigour(tool, at_most) for tool, at_most in zip(tools, wanted, strict=True)]
+        with suppress(InputError):
+            if not (matcher := attempt(best)).is_error():
+                return matcher
+        # Hundreds of tools may be too much only together.
+        return attempt([rigour if rigour is Rigour.STRICT else Rigour.ANY_OBJECT for rigour in best])
 
     def _best_rigour(self, tool: Tool, at_most: Rigour) -> Rigour:
         rigours = (each for each in sorted(Rigour, reverse=True) if each <= at_most)
@@ -158,11 +167,17 @@ def _document(rules: Rules, request: ChatRequest) -> str:
 
 def _user_grammar(text: str) -> str:
     """Lark, from Lark or GBNF."""
-    if len(text) > MAX_GRAMMAR_CHARS:
-        raise too_large()
-    if len(_RULE_HEAD.findall(text)) > MAX_GRAMMAR_RULES:
-        raise unenforceable("grammar", f"it has more than {MAX_GRAMMAR_RULES} rules")
+    if len(text) > MAX_USER_GRAMMAR_CHARS:
+        raise unenforceable("grammar", f"it is larger than {format_bytes(MAX_USER_GRAMMAR_CHARS)}")
     try:
-        return str(any_to_lark(text))
+        lark = str(any_to_lark(text))
     except Exception as error:  # the converter has no class of its own for all of them
         raise unenforceable("grammar", f"it is neither Lark with a rule named start, nor GBNF: {error}") from None
+    if len(_RULE_HEAD.findall(lark)) > MAX_GRAMMAR_RULES:
+        raise unenforceable("grammar", f"it has more than {MAX_GRAMMAR_RULES} rules")
+    if lark.count("(") + lark.count("[") > MAX_GRAMMAR_BRACKETS:
+        raise unenforceable("grammar", f"it has more than {MAX_GRAMMAR_BRACKETS:,} brackets")
+    for inline in re.finditer(r"%json\s*", lark):
+        with suppress(ValueError, RecursionError):  # llguidance refuses those itself
+            check_references(json.JSONDecoder().raw_decode(lark, inline.end())[0])
+    return lark

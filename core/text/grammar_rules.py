@@ -6,53 +6,26 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import takewhile
 from typing import Any
 
-from llguidance import regex_to_lark
-
 from tplocal.core.errors import InputError
 from tplocal.core.text.grammar_schema import check_references, has_references
+from tplocal.core.text.grammar_strings import ANY, string_terminal
 from tplocal.core.text.parsers.schema import Branch, Schema, listed_values, properties_of
-from tplocal.core.text.parsers.tagged import Tags
 from tplocal.core.text.parsers.values import as_json
 from tplocal.core.units import MIB, format_bytes
 
 MAX_GRAMMAR_CHARS = MIB  # all the schemas of one request
-ANY = "/(?s:.*)/"
-_LINE_BREAKS = r"/\n{1,2}/?"
+LINE_BREAKS = r"/\n{1,2}/?"
 # With free white space, a model that is unsure writes it until the token limit.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Tool schemas come from many hands. What cannot be enforced in them is let through, unless the tool is `strict`.
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 _PARAMETER_BITS = 64  # of a parametric rule
+_MAX_POSITIONS = 300  # in all of a tool's tuples. Each nests a rule, and llguidance recurses along them
 _ANY_TYPE = ("string", "number", "boolean", "null", "array", "object")
 _ANY_KEY = r"""/[^\s<>"'=:,{}\[\]\/]{1,128}/"""
 _PYTHON_SPELLINGS = {"boolean": ['"True"', '"False"'], "null": ['"None"']}
 
-_DAY = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_LEAP_DAY = r"(\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)-02-29"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_HOST = r"[a-zA-Z\d]([a-zA-Z\d-]{0,61}[a-zA-Z\d])?(\.[a-zA-Z\d]([a-zA-Z\d-]{0,61}[a-zA-Z\d])?)*"
-_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_HEXTET = r"[\da-fA-F]{1,4}"
-_CLOCK_SPAN = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
-# The formats that OpenAI's strict tools may have.
-_STRING_FORMATS = {
-    "date": f"{_DAY}|{_LEAP_DAY}",
-    "time": _TIME,
-    "date-time": f"({_DAY}|{_LEAP_DAY})T{_TIME}",
-    "duration": rf"P(\d+W|(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_CLOCK_SPAN})?|{_CLOCK_SPAN})",
-    "email": rf"[\w%+-]+(\.[\w%+-]+)*@{_HOST}",
-    "hostname": _HOST,
-    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
-    "ipv6": "|".join(
-        [f"{_HEXTET}(:{_HEXTET}){{7}}", f"::({_HEXTET}(:{_HEXTET}){{0,6}})?", f"({_HEXTET}:){{7}}:"]
-        + [f"({_HEXTET}:){{{left}}}:({_HEXTET}(:{_HEXTET}){{0,{6 - left}}})?" for left in range(1, 7)]
-    ),
-    "uuid": r"[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12}",
-}
-
-
-def regex(pattern: str, ascii_classes: str = "dw") -> str:
-    return f"/{regex_to_lark(pattern, ascii_classes)}/" if pattern else '""'
+Entry = Callable[[str, Schema], str]  # takes an expression for the key, and the value's schema
 
 
 def too_large() -> InputError:
@@ -69,6 +42,8 @@ class Rules:
         self._special_ids = {marker: token for marker, token in markers.items() if token is not None}
         self._marker = re.compile(f"({'|'.join(map(re.escape, markers))})")
         self._lines: list[str] = []
+        self._rule_names: dict[str, str] = {}
+        self._lexeme_names: dict[tuple[str, bool], str] = {}
         self._num_names = 0
         self._num_chars = 0
 
@@ -87,7 +62,10 @@ class Rules:
         return head
 
     def rule(self, body: str) -> str:
-        return self.define(self.new_name(), body)
+        """Tools have much in common, and llguidance takes only so many symbols, so equal rules are made once."""
+        if body not in self._rule_names:
+            self._rule_names[body] = self.define(self.new_name(), body)
+        return self._rule_names[body]
 
     def choice(self, options: Iterable[str]) -> str:
         listed = list(options)
@@ -96,9 +74,10 @@ class Rules:
         return self.rule(" | ".join(listed))
 
     def lexeme(self, body: str, *, lazy: bool = False) -> str:
-        name = self.new_name()
-        self.define(f"{name}[lazy]" if lazy else name, self.define(name.upper(), body))
-        return name
+        if (body, lazy) not in self._lexeme_names:
+            name = self._lexeme_names[body, lazy] = self.new_name()
+            self.define(f"{name}[lazy]" if lazy else name, self.define(name.upper(), body))
+        return self._lexeme_names[body, lazy]
 
     def split_at_special(self, text: str) -> tuple[str, str]:
         """The text before the first special token, and the rest."""
@@ -113,7 +92,7 @@ class Rules:
 
     def layout(self, text: str) -> str:
         """Each line break may be missing or doubled, and a space at the start may be missing."""
-        lines = f" {_LINE_BREAKS} ".join(map(self.literal, text.removeprefix(" ").split("\n")))
+        lines = f" {LINE_BREAKS} ".join(map(self.literal, text.removeprefix(" ").split("\n")))
         return f'" "? {lines}' if text.startswith(" ") else lines
 
     def text_through(self, close: str, body: str = ANY) -> str:
@@ -138,6 +117,7 @@ class ToolRules:
         self.schema = Schema(schema)
         self._lenient = lenient
         self._names: dict[str, str] = {}
+        self._num_positions = 0
 
     def json(self, schema: Schema) -> str:
         node = schema.node if isinstance(schema.node, Mapping) else {}
@@ -170,7 +150,7 @@ class ToolRules:
 
     def raw_string(self, schema: Schema, close: str) -> str:
         """Unescaped text, and the marker after it."""
-        return self.rules.text_through(close, _string_terminal(schema.node))
+        return self.rules.text_through(close, string_terminal(schema.node))
 
     def items(self, schema: Schema, item: Callable[[Schema], str], separator: str = "") -> str:
         node = schema.node
@@ -179,6 +159,9 @@ class ToolRules:
         least = node.get("minItems", 0)
         most = len(prefix) if rest is False else node.get("maxItems")
         prefix = (prefix or [rest])[:most]  # the first item has no separator, so it is always spelled out
+        self._num_positions += len(prefix)
+        if self._num_positions > _MAX_POSITIONS:
+            raise InputError("The schema has too many tuple items.", code="unsupported_schema")
         expression = ""
         if most is None or most > len(prefix):
             counts = f"{max(0, least - len(prefix))},{'' if most is None else most - len(prefix)}"
@@ -188,12 +171,12 @@ class ToolRules:
             expression += "?" if index >= least else ""
         return expression
 
-    def members(self, schema: Schema, entry: Callable[[str, Schema], str], separator: str = "") -> str:
-        """An object's entries. `entry` takes an expression for the key."""
+    def members(self, schema: Schema, entry: Entry, separator: str = "", final_entry: Entry | None = None) -> str:
+        """An object's entries. `final_entry` is another way to write one after which the object could end."""
         objects = [each for each in self.typed(schema) if each.node["type"] == "object"]
-        return self.rules.choice(self._members(each, entry, separator) for each in objects)
+        return self.rules.choice(self._members(each, entry, separator, final_entry) for each in objects)
 
-    def _members(self, schema: Schema, entry: Callable[[str, Schema], str], separator: str) -> str:
+    def _members(self, schema: Schema, entry: Entry, separator: str, final_entry: Entry | None) -> str:
         """In any order, since a model that had to skip a key could not return to it.
 
         A parametric rule carries a bit for each key that is written. Keys beyond its bits must come in order, if they
@@ -207,10 +190,15 @@ class ToolRules:
         entries = [rules.rule(entry(as_json(key), schema.at(properties.get(key, {})))) for key in keys]
         steps = [(each, f"set_bit({bit}) %if bit_clear({bit})") for bit, each in enumerate(entries[:_PARAMETER_BITS])]
         steps += [(each, "_") for each in entries[max(_PARAMETER_BITS, len(required)) :]]
+        for bit, key in enumerate(keys[:_PARAMETER_BITS]):
+            if final_entry and (final := final_entry(as_json(key), schema.at(properties.get(key, {})))):
+                steps.append((rules.rule(final), f"set_bit({bit}) %if {_only_missing(bit, len(required))}"))
         others = node.get("additionalProperties", {})
         if others is not False:
             key = rules.lexeme(f"{_ANY_KEY} & ~({' | '.join(map(as_json, keys))})" if keys else _ANY_KEY)
             steps.append((rules.rule(entry(key, schema.at(others))), "_"))
+            if final_entry and not required and (final := final_entry(key, schema.at(others))):
+                steps.append((rules.rule(final), "_"))
         if not steps:
             return '""'
         last = " ".join(f"{separator} {each}" for each in entries[_PARAMETER_BITS : len(required)]) or '""'
@@ -221,41 +209,14 @@ class ToolRules:
             rules.define(f"{name}::_", " | ".join([end, *(f"{before} {each} {later}::{step}" for each, step in steps)]))
         return f"{first}::0"
 
-    def tagged_arguments(self, tags: Tags, before_key: str, after_key: Callable[[bool], str]) -> str:
-        """Parameters as `parsers.tagged` reads them, and the function's closing tag."""
-        rules = self.rules
-        # A closing tag that is plain text ends a value only if another tag follows, so that a value may quote it. The
-        # "<" of that tag is then written with the value's end.
-        plain = not any(rules.split_at_special(tag)[1] for tag in (tags.parameter_close, before_key, *tags.closers[:1]))
-        gap = f'{_LINE_BREAKS} "<"' if plain else _LINE_BREAKS
-        skipped = len("<") if plain else 0
-        padding = as_json(tags.padding)
 
-        def string(schema: Schema, nullable: bool) -> str:
-            body = _string_terminal(schema.node)
-            if body != ANY and nullable:  # as a lexeme of its own, null would lose to a longer string
-                body = f'({body}) | "null"'
-            if body != ANY and tags.padding:
-                body = f"({body}) {padding} | ({body}) & ~({ANY} {padding})"
-            if not plain:
-                return rules.text_through(tags.parameter_close, body)
-            end = f"{as_json(tags.parameter_close)} {gap}"
-            body = body if body == ANY else f"({body}) & ~({ANY} {as_json(tags.parameter_close)} {ANY})"
-            return rules.lexeme(f"({body}) {end}", lazy=True)
-
-        def value(schema: Schema, nullable: bool) -> str:
-            is_string = schema.node["type"] == "string"
-            opening = f"{rules.layout(after_key(is_string).removesuffix(tags.padding))} {padding}"
-            if is_string:
-                return f"{opening} {string(schema, nullable)} {'' if plain else gap}"
-            return f"{opening} {self.scalar(schema)} {padding}? {rules.literal(tags.parameter_close)} {gap}"
-
-        def entry(key: str, schema: Schema) -> str:
-            nullable = "null" in schema.types and after_key(True) == after_key(False)
-            values = self.recursive(schema, lambda: rules.choice(value(each, nullable) for each in self.typed(schema)))
-            return f"{rules.literal(before_key[skipped:])} {key} {values}"
-
-        return f"{gap} {self.members(self.schema, entry)} {rules.literal(tags.function_close[skipped:])}"
+def _only_missing(bit: int, num_required: int) -> str:
+    """The condition that this key is unwritten, and that no other required one is."""
+    condition = f"bit_clear({bit})"
+    for start, end in ((0, min(bit, num_required)), (bit + 1, min(num_required, _PARAMETER_BITS))):
+        if start < end:
+            condition = f"and({condition}, is_ones([{start}:{end}]))"
+    return condition
 
 
 def _schema_of(value: Any) -> Branch:
@@ -264,36 +225,3 @@ def _schema_of(value: Any) -> Branch:
         return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}
     items = [{"const": item} for item in value]
     return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
-
-
-def _string_terminal(node: Branch) -> str:
-    parts = []
-    if (values := listed_values(node)) is not None:
-        parts.append(f"({' | '.join(map(as_json, values))})")
-    if "minLength" in node or "maxLength" in node:
-        parts.append(f"/(?s:.{{{int(node.get('minLength', 0))},{_count(node.get('maxLength'))}}})/")
-    if "pattern" in node:
-        parts.append(regex(_as_full_match(node["pattern"])))
-    if node.get("format") in _STRING_FORMATS:
-        parts.append(regex(_STRING_FORMATS[node["format"]]))
-    return " & ".join(parts) or ANY
-
-
-def _count(value: Any) -> str:
-    return "" if value is None else str(int(value))
-
-
-def _as_full_match(pattern: str) -> str:
-    """A schema's pattern may match anywhere, and Lark's must match the whole."""
-    options: list[list[str]] = [[]]
-    depth = 0
-    for token in re.findall(r"\\.|\[(?:\\.|[^\]\\])*\]|.", pattern, re.DOTALL):
-        depth += {"(": 1, ")": -1}.get(token, 0)
-        if token == "|" and not depth:
-            options.append([])
-        else:
-            options[-1].append(token)
-    for tokens in options:
-        tokens[:] = tokens[1:] if tokens[:1] == ["^"] else ["(?s:.*)", *tokens]
-        tokens[:] = tokens[:-1] if tokens[-1:] == ["$"] else [*tokens, "(?s:.*)"]
-    return "|".join(map("".join, options))

@@ -204,9 +204,12 @@ def parse_seconds(tool_format, text, piece_chars):
 
 def run_parser(tool_format):
     """A model that is stuck repeats itself until the token limit. A slow reader brings it all at once."""
-    marker = getattr(tool_format, "call_open", "")
+    marker = tool_format.layout.open
     stuck = [("x", " "), ("<think>x", "\n"), ("", marker or "{"), (marker + '{"name": "f", "arguments": {"a": "', "x")]
     stuck += [(marker + "call:f{a:[", "1,"), (marker + "<function=f>", "<parameter=a>1</parameter>")]
+    head = marker + tool_format.call_head("f")
+    stuck += [(head + "<parameter=a>", unit) for unit in ("</function>x", "<parameter=b>", "</parameter> ")]
+    stuck += [("<think>", head), (head + '{"a": "', '", "'), (head + '{"a": "', "\\u"), (head + "a:", "x,y")]
     timings = [
         [parse_seconds(tool_format, opening + unit * (size // len(unit)), piece_chars) for size in (20_000, 200_000)]
         for opening, unit in stuck

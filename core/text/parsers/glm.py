@@ -3,6 +3,7 @@
 import re
 from typing import TYPE_CHECKING
 
+from tplocal.core.text.grammar_tagged import TaggedGrammar
 from tplocal.core.text.parsers.hermes import CLOSE, OPEN
 from tplocal.core.text.parsers.json_calls import parse_json_calls, parse_named_call
 from tplocal.core.text.parsers.parts import CallWriter
@@ -87,4 +88,4 @@ class GlmFormat(MarkedToolFormat):
         return OPEN + name
 
     def arguments_grammar(self, tool: "ToolRules") -> str:
-        return tool.tagged_arguments(_TAGS, _KEY_OPEN, lambda is_string: f"{_KEY_CLOSE}\n{_VALUE_OPEN}")
+        return TaggedGrammar(tool, _TAGS, _KEY_OPEN, lambda is_string: f"{_KEY_CLOSE}\n{_VALUE_OPEN}").arguments()

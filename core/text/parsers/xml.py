@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from tplocal.core.text.grammar_tagged import TaggedGrammar
 from tplocal.core.text.parsers import hermes
 from tplocal.core.text.parsers.json_calls import parse_json_calls
 from tplocal.core.text.parsers.parts import CallWriter
@@ -41,8 +42,7 @@ class XmlFormat(MarkedToolFormat):
         return f"{self.tags.function_open}{self._quote}{name}{self._quote}>"
 
     def arguments_grammar(self, tool: "ToolRules") -> str:
-        before_key = self.tags.parameter_open + self._quote
-        return tool.tagged_arguments(self.tags, before_key, self.after_key)
+        return TaggedGrammar(tool, self.tags, self.tags.parameter_open + self._quote, self.after_key).arguments()
 
     def after_key(self, is_string: bool) -> str:
         """What stands between a key and its value."""

@@ -1,5 +1,6 @@
 """Calls are enforced in each model's own format, and regexes and grammars after its reasoning."""
 
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ from support.grammars import STOP, Speaker, allowed_tokens
 from support.replies import FAMILIES, TOOLS, WRITE, read_as
 from tplocal.core.errors import InputError
 from tplocal.core.text.chat_request import ChatRequest
-from tplocal.core.text.grammar_compiler import MAX_GRAMMAR_RULES
+from tplocal.core.text.grammar_compiler import MAX_GRAMMAR_BRACKETS, MAX_GRAMMAR_RULES
 
 HELLO = [{"role": "user", "content": "Hello"}]
 EVERY = pytest.mark.parametrize("name", FAMILIES)
@@ -98,6 +99,20 @@ def test_tagged_arguments_come_in_any_order_and_none_that_is_required_is_missing
     assert (speaker.refused(forced({"properties": properties, "required": list(properties)}), call) is None) == (
         not num_others
     )
+
+
+@pytest.mark.parametrize("name", ["qwen-xml", "seed", "minimax", "muse"])
+def test_an_enforced_value_may_quote_its_closing_tag(name):
+    family = FAMILIES[name]
+    speaker = speaker_for(name)
+    tag = re.search(r"</[\w:]*parameter>", family.call)[0]
+    request = ChatRequest(HELLO, STRICT, ["write"])
+    for value in (tag, f"<a>{tag}</a>", f"{tag}\n<b>{tag}\n</fun>", f"a\n{tag}\nb"):
+        assert speaker.refused(request, family.calling(value), family.prompt_end) is None
+    # A model that would end the call early is not let into a value that never ends.
+    request = forced(WRITE["parameters"] | {"required": ["path", "text"]})
+    early = family.calling("x").partition("a.txt")[0] + f"a.txt\n{tag}\n</"
+    assert speaker.refused(request, early, family.prompt_end) == "/"
 
 
 AWKWARD = [
@@ -205,8 +220,14 @@ def test_a_regex_or_a_grammar_holds_the_answer_after_any_reasoning(name, constra
     assert re.fullmatch(r"(yes|no)/[0-9]{2}", answer)
 
 
-def chain(length):
-    return "start: r0\n" + "".join(f'r{index}: "a" r{index + 1}\n' for index in range(length)) + f'r{length}: "b"'
+def chain(length, depth=0, last='"b"'):
+    links = (f'r{index}: {"(" * depth}"a" r{index + 1}{")?" * depth}\n' for index in range(length))
+    return f"start: r0\n{''.join(links)}r{length}: {last}"
+
+
+def inline_json(links):
+    definitions = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(links)} | {str(links): {"const": 1}}
+    return "%json " + json.dumps({"$ref": "#/$defs/0", "$defs": definitions})
 
 
 @pytest.mark.parametrize(
@@ -217,6 +238,9 @@ def chain(length):
         ({"grammar": "start: missing"}, "grammar cannot be enforced.*missing"),
         ({"grammar": "nonsense"}, "neither Lark"),
         ({"grammar": chain(MAX_GRAMMAR_RULES)}, "rules"),
+        ({"grammar": chain(400, depth=25)}, "brackets"),
+        ({"grammar": chain(1, last=inline_json(1000))}, "too many references"),
+        ({"grammar": chain(1, last='"a"? ' * 20_000)}, "64"),
     ],
 )
 def test_a_bad_regex_or_grammar_is_named(constraint, words):
@@ -224,7 +248,13 @@ def test_a_bad_regex_or_grammar_is_named(constraint, words):
         speaker_for("hermes").matcher(ChatRequest(HELLO, **constraint)).bitmask()
 
 
-def test_the_longest_chain_of_rules_fits_a_threads_stack():
-    request = ChatRequest(HELLO, grammar=chain(MAX_GRAMMAR_RULES - 2))
+def test_the_deepest_grammar_that_is_allowed_fits_a_threads_stack():
+    length = MAX_GRAMMAR_RULES - 2
+    request = ChatRequest(HELLO, grammar=chain(length, MAX_GRAMMAR_BRACKETS // length, inline_json(199)))
     with ThreadPoolExecutor() as pool:
-        assert pool.submit(Speaker("", False).refused, request, "a" * (MAX_GRAMMAR_RULES - 2) + "b").result() is None
+        assert pool.submit(Speaker("", False).refused, request, "a" * length + "1").result() is None
+
+
+def test_a_tuple_too_long_to_enforce_does_not_stop_a_call():
+    parameters = {"properties": WRITE["parameters"]["properties"] | {"row": {"prefixItems": [{}] * 12_000}}}
+    assert speaker_for("gemma").refused(forced(parameters), FAMILIES["gemma"].calling("x")) is None
