@@ -85,7 +85,7 @@ class _ArgumentParser:
             if forgotten or (yield from scanner.accept_exact(container.closer)):
                 self._sink("]" if self._stack.pop().closer == "]" else "}")
                 continue
-            if not scanner.buffer:
+            if not scanner.buffer or (yield from scanner.peek(_CLOSE)):
                 return False
             self._sink(", " if container.size else "")
             container.size += 1

@@ -35,7 +35,8 @@ def _skip_to_value(scanner: Scanner) -> Scan[bool]:
         start = scanner.mark()
         tag = yield from scanner.accept(_KEY_CLOSE, _VALUE_OPEN)
         if not tag:
-            found = found and not (scanner.cut_off and _VALUE_OPEN.startswith(scanner.buffer))
+            if scanner.accept_cut(_KEY_CLOSE, _VALUE_OPEN):
+                return False
             scanner.rewind(start)
         if tag != _KEY_CLOSE:
             return found or bool(tag)

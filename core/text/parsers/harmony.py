@@ -117,7 +117,7 @@ class _MessageParser:
         out.in_reasoning = False
         yield from scanner.skip_space()
         schema = out.schemas.get(name)
-        if out.schemas and (yield from scanner.peek("{")):
+        if name and out.schemas and (yield from scanner.peek("{")):
             yield from parse_named_call(scanner, out, name, _MESSAGE_ENDS)
             yield from scanner.read_until(*_MESSAGE_ENDS)
         elif schema and len(schema.keys) <= 1:  # bare text, such as a patch, can only be the one argument

@@ -130,10 +130,10 @@ class _ArgumentParser:
         is_quoted = yield from scanner.peek(*_QUOTES)
         if not is_quoted and (not has_comma or (yield from scanner.peek("{", "["))):
             return False
-        key = yield from _read_key(scanner)
         if has_comma and is_quoted:
-            return key is not None or not scanner.buffer
-        return key in self._schema.keys
+            yield from read_json(scanner)
+            return bool((yield from scanner.accept(":"))) or not scanner.buffer
+        return (yield from _read_key(scanner)) in self._schema.keys
 
 
 def _read_escape(scanner: Scanner) -> Scan[str]:
@@ -219,12 +219,14 @@ def _write_buffered_call(out: CallWriter, name: str, fields: dict[str, Any]) -> 
 
 
 def parse_json_calls(scanner: Scanner, out: CallWriter, closers: tuple[str, ...] = ()) -> Scan[None]:
-    """One call, or several, with or without a list's brackets."""
+    """One call, or several, with or without a list's brackets or a Markdown block around them."""
+    fenced = yield from scanner.accept("```json", "```")
     in_list = yield from scanner.accept("[")
     while (yield from parse_json_call(scanner, out, closers)) and out.call_complete:
         start = scanner.mark()
         yield from scanner.accept_all("}", ",")
-        if in_list and (yield from scanner.accept_exact("]")):
+        closed = in_list and (yield from scanner.accept_exact("]"))
+        if (fenced and (yield from scanner.accept("```"))) or closed:
             return
         if not (yield from scanner.peek("{" if in_list else '{"name"')):
             if scanner.buffer and not (yield from scanner.peek(*closers)):

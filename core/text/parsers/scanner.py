@@ -91,6 +91,12 @@ class Scanner:
             found = True
         return found
 
+    def accept_cut(self, *literals: str) -> bool:
+        """Consume what is left, if the input was cut off before one of the literals was complete."""
+        found = self.cut_off and any(literal.startswith(self.buffer) for literal in literals)
+        self.consume(len(self.buffer) if found else 0)
+        return found
+
     def stream_until(self, sink: Sink, *markers: str, drop_cut_marker: bool = False) -> Scan[str]:
         """Stream the text before the first marker. Returns that marker, unconsumed, or "" at the end of the input.
 

@@ -17,6 +17,7 @@ from tplocal.core.text.parsers.values import as_json, json_escaped, typed_text
 INSIDE_TAG = re.compile(r"[^<>\n]*")
 _ATTRIBUTES = re.compile(r"""\s*["']?(.*?)["']?(?:\s+string=["']?(true|false)["']?)?\s*""")
 _MAX_TAG_CHARS = 256
+_MAX_TAGS_TO_SEARCH = 32  # for one call. Looking ahead without a bound would take quadratic time
 
 
 class Key(NamedTuple):
@@ -110,6 +111,8 @@ class _ArgumentParser:
         # How many tags the current value has itself opened and not closed, as when it quotes a call.
         self._open_parameters = 0
         self._open_functions = 0
+        self._is_balanced = True  # whether those functions have been seen to close
+        self._tags_to_search = _MAX_TAGS_TO_SEARCH
 
     def parse(self, key: Key | None) -> Scan[bool]:
         """Returns False if the call is broken off. The JSON then stays unfinished, so that nobody acts on it."""
@@ -192,6 +195,26 @@ class _ArgumentParser:
         functions = quoted.count(tags.function_open) - quoted.count(tags.function_close)
         self._open_parameters = max(0, self._open_parameters + parameters)
         self._open_functions = max(0, self._open_functions + functions)
+        self._is_balanced = self._is_balanced and functions <= 0
+
+    def _forget_mentions(self) -> Scan[None]:
+        """An opening tag that the rest of the output never closes is only mentioned, and starts no quoted call."""
+        scanner = self._scanner
+        tags = self._tags
+        self._is_balanced = True
+        start = scanner.mark()
+        depth = least_depth = self._open_functions + 1  # with the call itself
+        while depth and self._tags_to_search:
+            self._tags_to_search -= 1
+            _, tag = yield from scanner.read_until(tags.function_open, tags.function_close)
+            if not tag:
+                if not scanner.cut_off:
+                    self._open_functions = max(0, self._open_functions - least_depth)
+                break
+            scanner.consume(len(tag))
+            depth += 1 if tag == tags.function_open else -1
+            least_depth = min(least_depth, depth)
+        scanner.rewind(start)
 
     def _at_end_of_value(self, *, may_open: bool) -> Scan[bool]:
         """Looks ahead from a tag, and always consumes some text. With `may_open`, a parameter could start here."""
@@ -200,6 +223,8 @@ class _ArgumentParser:
         start = scanner.mark()
         if (yield from scanner.accept_exact(tags.function_open)):
             return False
+        if self._open_functions and self._open_parameters and not self._is_balanced:
+            yield from self._forget_mentions()
         closed = bool((yield from scanner.accept_exact(tags.parameter_close)))
         call_closed = yield from scanner.accept_all(*tags.closers)
         quoting = bool(self._open_functions and self._open_parameters)
@@ -212,8 +237,7 @@ class _ArgumentParser:
             if key.name in self._schema.keys and may_open and not call_closed:
                 return (yield from self._is_next_parameter(key))
             return closed and not call_closed and not self._open_parameters
-        if scanner.cut_off and any(tag.startswith(scanner.buffer) for tag in (tags.parameter_open, *tags.closers)):
-            scanner.consume(len(scanner.buffer))
+        scanner.accept_cut(tags.parameter_open, *tags.closers)
         if not scanner.buffer:
             return (call_closed and not quoting) or not scanner.cut_off
         if not (call_closed or (yield from scanner.peek(tags.function_open, tags.block_open))):

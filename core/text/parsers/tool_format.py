@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tplocal.core.text.parsers.parts import Call, CallWriter, PartWriter
 from tplocal.core.text.parsers.reasoning import THINK, ReasoningFormat, TaggedReasoning
 from tplocal.core.text.parsers.scanner import Scan, Scanner
+from tplocal.core.text.parsers.schema import Schema
 from tplocal.core.text.parsers.values import as_json
 
 if TYPE_CHECKING:
@@ -115,7 +116,6 @@ class MarkedToolFormat(ToolFormat):
         """Whole calls to offered tools that end the reasoning are calls. Any others are the model's drafts."""
         openers = self.openers if out.calls_in_reasoning else ()
         while (yield from scanner.stream_until(out.write_reasoning, *openers)):
-            out.in_reasoning = None  # so that a thinking budget does not break into a call
             start = scanner.mark()
             calls = yield from self._parse_run_of_calls(scanner, out)
             if calls and not scanner.buffer:
@@ -129,7 +129,7 @@ class MarkedToolFormat(ToolFormat):
 
     def _parse_run_of_calls(self, scanner: Scanner, out: PartWriter) -> Scan[list[Call]]:
         """Empty unless all are whole."""
-        drafts = CallWriter(out.schemas)
+        drafts = _DraftWriter(out)
         while (yield from scanner.peek(*self.openers)):
             num_calls = drafts.num_calls
             yield from self.parse_calls(scanner, drafts)
@@ -151,6 +151,19 @@ class MarkedToolFormat(ToolFormat):
             else:
                 yield from scanner.accept_all(*self.closers)
         out.flush_space()
+
+
+class _DraftWriter(CallWriter):
+    """Collects the calls in the reasoning. While one is written, a thinking budget must not break into it."""
+
+    def __init__(self, out: PartWriter) -> None:
+        super().__init__(out.schemas)
+        self._out = out
+
+    def begin_call(self, name: str) -> Schema:
+        if self.offered_name(name):
+            self._out.in_reasoning = None
+        return super().begin_call(name)
 
 
 class JsonObjectFormat(MarkedToolFormat):

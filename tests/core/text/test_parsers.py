@@ -232,7 +232,7 @@ def test_reasoning_is_split_alike_wherever_the_text_is_cut(prompt_end, reply, pa
     [
         ("hermes", [("<thi", None), ("nk>a", True), ("</think>b", False)]),
         ("hermes", [("\n", None), ("b", False)]),
-        ("glm", [("<think>a", True), ("<tool_call>clock", None), ("</tool_call>Or not.", True), ("</think>", False)]),
+        ("glm", [("<think><tool_call>clock", True), ("</tool_call>", None), ("Or not.", True), ("</think>", False)]),
         ("muse", [(" to=se", None), ("lf<|message|>a", True), ("<|eom|>", None), ("to=user<|message|>", False)]),
         (
             "harmony",

@@ -65,6 +65,7 @@ def test_a_value_may_quote_any_tag_or_a_whole_call(name):
     family = FAMILIES[name]
     call = family.calling("inner").rpartition("<|message|>")[2]
     values = [f"Write {call} for that.", f"{call}\n{call}", f"```\n{call}\n```", "", "\n", " \n\nx\n\n "]
+    values.append(" and ".join(tag for tag in tags_of(call) if "/" not in tag))
     for tag in tags_of(call):
         values += [tag, f"a {tag} b", f'"{tag}"\n', f"a\n{tag}\nb", f"{tag} b", f"a{tag}"]
     for value in values:
@@ -124,6 +125,7 @@ SLIPS = [
     ("qwen-xml", HERMES),
     ("qwen-xml", '<tool_call><function=write>{"path": "a.txt", "text": "x", "days": 3}</function></tool_call>'),
     ("hermes", XML),
+    ("hermes", HERMES.replace("\n{", "\n```json\n{").replace("}\n", "}\n```\n")),
     ("hermes", HERMES.removeprefix("<tool_call>")),
     ("hermes", HERMES.removeprefix("<tool_call>").removesuffix("</tool_call>")),
     ("hermes", f"<tool_call>{HERMES}</tool_call>"),
@@ -213,6 +215,10 @@ def test_muse_speaks_before_its_calls_and_answers_without_tools():
     assert read_as("muse", "No header.") == [("text", "No header.")]
     for end in range(len(text) - len("Go to=there.")):
         assert "text" not in dict(read_as("muse", text[:end], cut_off=True))
+
+
+def test_a_list_that_the_calls_end_breaks_off_stays_unfinished():
+    assert read_as("gemma", "<|tool_call>call:write{days:[1<tool_call|>") == [("write", '{"days": [1')]
 
 
 def test_harmony_may_give_a_tools_one_argument_as_bare_text():

@@ -1,0 +1,66 @@
+"""A model with random weights writes what is asked of it only under a grammar."""
+
+import json
+import re
+import shutil
+
+import pytest
+import tokenizers
+
+from support.checkpoints import save_byte_tokenizer
+from tplocal.core.client.chat import start_chat
+from tplocal.core.client.session import Session
+from tplocal.core.settings import Settings
+from tplocal.core.text.chat_request import ChatRequest
+
+TEMPLATE = "{# tools <tool_call> <function= #}{{ messages[0].content[-5:] }}<think>"
+HELLO = [{"role": "user", "content": "Hello"}]
+CITY = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
+TOOLS = [{"name": "go", "parameters": CITY, "strict": True}]
+
+
+@pytest.fixture(scope="module")
+def client(tiny, tmp_path_factory):
+    folder = shutil.copytree(tiny("qwen2"), tmp_path_factory.mktemp("marked") / "model")
+    save_byte_tokenizer(folder, size=258)
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<tool_call>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with Session(Settings(model=str(folder), gpus="cpu", tp=1, chat_template=TEMPLATE)) as session:
+        session.start()
+        session.wait_until_ready()
+        yield session.engine_client
+
+
+def answer(client, sampling=None, **fields):
+    request = ChatRequest(HELLO, thinking_budget=3, parallel_tool_calls=False, **fields)
+    [stream] = start_chat(client, request, {"temperature": 0, "max_tokens": 150} | (sampling or {}))
+    parts = list(stream)
+    texts = {kind: "".join(part.text for part in parts if part.kind == kind) for kind in ("text", "call", "arguments")}
+    return stream, texts
+
+
+def test_a_strict_tool_leaves_text_alone_and_holds_a_call_that_the_model_begins(client):
+    short = {"max_tokens": 20}
+    assert answer(client, short, tools=TOOLS)[1] == answer(client, short, tools=[TOOLS[0] | {"strict": False}])[1]
+
+    [marker] = client.codec.encode("<tool_call>", add_special_tokens=False)
+    stream, texts = answer(client, {"logit_bias": {marker: 100}}, tools=TOOLS)
+    assert (texts["call"], json.loads(texts["arguments"])) == ("go", {"city": "Paris"})
+    assert stream.finish_reason == "tool_calls"
+
+
+def test_a_call_that_reaches_the_token_limit_after_a_parameter_stays_unfinished(client):
+    whole, _ = answer(client, tools=TOOLS, required_tools=["go"])
+    tokens = whole.generation.tokens
+    limit = next(end for end in range(len(tokens)) if client.codec.decode(tokens[:end]).endswith("</parameter>"))
+    stream, texts = answer(client, {"max_tokens": limit}, tools=TOOLS, required_tools=["go"])
+    assert (whole.finish_reason, stream.finish_reason) == ("tool_calls", "length")
+    assert texts["arguments"] == '{"city": "Paris'
+
+
+@pytest.mark.parametrize("fields", [{"regex": "[ab]{3}!"}, {"grammar": 'root ::= [ab] [ab] [ab] "!"'}])
+def test_a_regex_or_a_grammar_follows_the_reasoning(client, fields):
+    stream, texts = answer(client, **fields)
+    assert re.fullmatch("[ab]{3}!", texts["text"])
+    assert stream.finish_reason == "stop"
