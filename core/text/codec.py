@@ -1,8 +1,9 @@
 """A checkpoint's text side: its tokenizer, chat template, tool format, stop tokens and sampling defaults."""
 
-import os
+import bisect
 import threading
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -21,6 +22,7 @@ from tplocal.core.text.history.reshape import reshape, with_tools_described
 from tplocal.core.text.parsers.output_parser import detect_tool_format
 from tplocal.core.text.prompt_limit import encode_within
 from tplocal.core.text.template import ChatTemplate
+from tplocal.core.text.token_cache import TokenCache, can_cut_before
 from tplocal.core.text.tokenizer import Encoder, Tokenizer, load_tokenizer, special_tokens
 
 if TYPE_CHECKING:  # llguidance is imported by the first request that needs it
@@ -48,6 +50,7 @@ class Codec:
         self.context = context or model.max_context
         self._byte_fallback = ByteFallback(self._tokenizer) if self._tokenizer else None
         self._vocabulary: Vocabulary | None = None
+        self._latest_render: tuple[Callable[[], ChatRequest | None], str] = (lambda: None, "")
         self._vocabulary_lock = threading.Lock()
         self.has_tokenizer = self._tokenizer is not None
         self.tokenizer_size = self._tokenizer.size if self._tokenizer else None
@@ -127,7 +130,26 @@ class Codec:
             raise InputError("The model has no chat template.", remedy, code="no-chat-template")
         if self._normalizer is None:
             return self._encode_baichuan_chat(request, limit or self.context)
-        return self._encode_prompt(self._normalizer.render(request, self._escaper), limit or self.context)
+        return self._token_cache.encode(self._render(request), limit or self.context)
+
+    def _render(self, request: ChatRequest) -> str:
+        """The latest is remembered, since `stable_prefix_len` needs it again."""
+        assert self._normalizer
+        latest, text = self._latest_render
+        if latest() is not request:
+            text = self._normalizer.render(request, self._escaper)
+            self._latest_render = weakref.ref(request), text
+        return text
+
+    @cached_property
+    def _token_cache(self) -> TokenCache:
+        """It cuts prompts at the special tokens that the template writes."""
+        tokenizer = self._require_tokenizer()
+        written = " ".join([self.template_source, self.special_tokens.get("eos_token", "")])
+        candidates = [text for text, is_special in self._added_tokens.items() if is_special and text in written]
+        tokens = {text: token for text in candidates if (token := tokenizer.token_id(text)) is not None}
+        delimiters = {text: token for text, token in tokens.items() if can_cut_before(tokenizer, text, token)}
+        return TokenCache(delimiters, self._encode_prompt)
 
     def _encode_prompt(self, text: str, limit: int) -> list[int]:
         encoder = self._escaped_encoder if NONCE in text else self._require_tokenizer()
@@ -153,10 +175,10 @@ class Codec:
         if not (self._normalizer and request.messages[-1]["role"] == "tool"):
             return 0
         try:
-            now = self._normalizer.render(request, self._escaper)
+            now = self._render(request)
             later = self._normalizer.render(replace(request, messages=[*request.messages, *_NEXT_TURN]), self._escaper)
-            common = os.path.commonprefix([now, later])  # noqa: RUF071 (not paths)
-            changed = self._encode_prompt(now[len(common) :], self.context)
+            num_common = bisect.bisect(range(len(now)), False, key=lambda index: not later.startswith(now[: index + 1]))
+            changed = self._token_cache.encode(now[num_common:], self.context)
         except InputError:
             return 0
         return max(0, len(prompt) - len(changed))
