@@ -99,6 +99,17 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
             auto=True,
         ),
     ] = None
+    host_cache: Annotated[
+        int | None,  # bytes, and 0 for none
+        OptionSpec(
+            values.parse_bytes_or_off,
+            "SIZE|off",
+            "Host RAM that keeps prefixes once the cache has dropped them, such as 16GiB.",
+            FormField("memory", "Host cache", "RAM that keeps earlier conversations, such as 16GiB, or off."),
+            unit=values.bytes_with_unit,
+            auto=True,
+        ),
+    ] = None
     max_batch: Annotated[
         int,
         OptionSpec(

@@ -15,7 +15,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tplocal.core.errors import InputError
-from tplocal.core.units import parse_seconds, parse_tokens
+from tplocal.core.units import GIB, KIB, MIB, parse_bytes, parse_seconds, parse_tokens
 
 # In the order in which the terminal app's form shows them.
 FormGroup = Literal["everyday", "memory", "speculation", "limits", "requests", "api", "naming", "advanced", "testing"]
@@ -223,6 +223,17 @@ def vllm_tokens(value: str) -> str:
     if decimal := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([km])", value):
         return str(round(float(decimal[1]) * {"k": 10**3, "m": 10**6}[decimal[2]]))
     return "max" if _word(value) in ("-1", "auto") else value
+
+
+def parse_bytes_or_off(value: object) -> int:
+    return 0 if _word(value) in ("off", "none", "false") else parse_bytes(value)
+
+
+def bytes_with_unit(count: int | None) -> str | None:
+    if not count:
+        return None if count is None else "off"
+    units = (("GiB", GIB), ("GB", 10**9), ("MiB", MIB), ("MB", 10**6), ("KiB", KIB), ("B", 1))
+    return next(f"{count // size}{unit}" for unit, size in units if count % size == 0)
 
 
 def parse_seconds_or_off(value: object) -> int | None:

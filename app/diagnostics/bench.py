@@ -13,6 +13,7 @@ import msgspec
 import psutil
 
 from tplocal.app.render.console import console_session, say
+from tplocal.core.bench.agent_workloads import AgentResult, run_agent_bench
 from tplocal.core.bench.baseline import Baseline
 from tplocal.core.bench.workloads import Result, Workload, benchmarkable, further_workloads, run_bench, start
 from tplocal.core.checkpoint.shapes import SHAPE_NAMES, shape_folder
@@ -33,6 +34,7 @@ class BenchFigures:
     start_seconds: float  # from the command to the first token
     load_seconds: float | None  # None for random weights
     results: list[tuple[Workload, Result]] = field(default_factory=list)
+    agent: AgentResult | None = None
     http_tokens_per_second: float | None = None
     baselines: list[Baseline] = field(default_factory=list)
 
@@ -71,6 +73,10 @@ def take_figures(settings: Settings, workload: Workload, everything: bool) -> Be
                 figures.results.append((each, run_bench(engine_client, each)))
             except InputError as error:
                 say(f"A workload is left out. {error.message}")
+        try:
+            figures.agent = run_agent_bench(engine_client, workload) if everything else None
+        except InputError as error:
+            say(f"A workload is left out. {error.message}")
         if everything and engine_client.codec.has_tokenizer:
             figures.http_tokens_per_second = _http_tokens_per_second(session, workload) or None
         if everything and not figures.http_tokens_per_second:

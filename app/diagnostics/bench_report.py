@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from tplocal.app.diagnostics.bench import BenchFigures
 from tplocal.app.render.wording import device_name
+from tplocal.core.bench.agent_workloads import AgentResult
 from tplocal.core.bench.workloads import Result, Workload
 from tplocal.core.text.printable import printable
 
@@ -22,6 +23,7 @@ def as_json(figures: BenchFigures, model: str | None) -> dict[str, object]:
         "predicted_tokens_per_second": plan.parallel.tokens_per_second,
         **first,
         "further": further,
+        "agent": asdict(figures.agent) if figures.agent else None,
         "start_seconds": figures.start_seconds,
         "load_seconds": figures.load_seconds,
         "http_tokens_per_second": figures.http_tokens_per_second,
@@ -38,6 +40,8 @@ def in_words(figures: BenchFigures) -> str:
         lines.append(f"  {device_name(rank.gpu)} reads {rate / 1e9:,.1f} GB/s, and a token takes {size / 1e9:.3g} GB")
     for each, result in figures.results:
         lines += _workload_lines(each, result, usual)
+    if figures.agent:
+        lines += _agent_lines(figures.agent)
     if streamed := figures.http_tokens_per_second:
         # A request through the API speculates, if the launch does.
         alike = next((result for each, result in figures.results if each.guesses is None), usual)
@@ -81,6 +85,20 @@ def _workload_lines(workload: Workload, result: Result, usual: Result) -> Iterat
         roof = f"{result.share_of_roof:.0%} of the roof of {result.roof_tokens_per_second:.1f}"
         yield _row("Decoding", f"{rate:.1f} tok/s, {roof}")
     yield _row("First token", _over_products(result.first_token_seconds, result.prompt_product_seconds))
+
+
+def _agent_lines(agent: AgentResult) -> Iterator[str]:
+    yield f"A prompt of {agent.long_prompt_tokens:,} tokens"
+    yield _row("First token", f"{agent.long_prompt_seconds:.2f} s")
+    yield _row("Meanwhile", f"a short request waits {agent.short_request_seconds:.2f} s")
+    yield _row(f"{agent.added_tokens} more", f"{agent.added_seconds * 1000:.1f} ms to the first token")
+    yield f"A stream beside a prompt of {agent.beside_prompt_tokens:,} tokens"
+    yield _row("The stream", f"keeps {agent.stream_share:.0%} of its rate")
+    yield _row("The prompt", f"takes {agent.prompt_slowdown:.2f} times its time alone")
+    if agent.restore_seconds and agent.reread_seconds:
+        gain = f"{agent.reread_seconds / agent.restore_seconds:.1f} times as fast as reading them"
+        yield f"Restoring {agent.restored_tokens:,} tokens from the host cache"
+        yield _row("First token", f"{agent.restore_seconds * 1000:.0f} ms, {gain}")
 
 
 def _row(label: str, text: str) -> str:

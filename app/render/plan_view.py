@@ -135,6 +135,9 @@ def _host(plan: Plan) -> Table:
             table.add_row(
                 Text(name, "dim"), Text(figures if need.need_bytes else "none needed", "red" if need.short else "")
             )
+    if size := plan.parallel.host_cache_bytes:
+        tokens = plan.parallel.scheduler_config.host_cache_tokens
+        table.add_row(Text("Host cache", "dim"), Text(f"up to {format_bytes(size)} more, for {tokens:,} tokens"))
     return table
 
 

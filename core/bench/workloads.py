@@ -62,6 +62,7 @@ def further_workloads(usual: Workload) -> list[Workload]:
         replace(usual, prompt_tokens=2048, output_tokens=2),
         replace(usual, guesses=4),
         replace(usual, guesses=None),
+        *(replace(usual, prompt_tokens=tokens, output_tokens=2) for tokens in (32, 512)),
     ]
 
 

@@ -110,5 +110,6 @@ def start_chat(
         grammar=codec.grammar_matcher(request, prompt),
         thinking_budget=budget,
         stable_prefix_len=codec.stable_prefix_len(request, prompt) if client.needs_stable_prefix else 0,
+        shared_prefix_len=client.shared_prefixes.length(request, prompt) if client.needs_stable_prefix else 0,
     )
     return [ChatStream(each, new_parser(), request.parallel_tool_calls) for each in generations]

@@ -14,12 +14,13 @@ from tplocal.core.client.constraint import Constraint, ThinkingBudget
 from tplocal.core.client.generation import Generation
 from tplocal.core.client.metrics import Metrics
 from tplocal.core.client.request_defaults import RequestDefaults
+from tplocal.core.client.shared_prefix import SharedPrefixes
 from tplocal.core.errors import ContextOverflowError, InputError, RankError, TplocalError, change
 from tplocal.core.launch.events import EventHandler, StatsChanged
 from tplocal.core.launch.process import RankProcess
 from tplocal.core.plan.plan import Plan
 from tplocal.core.protocol.reports import EngineOutputs, Measured, RequestOutput, SchedulerStats
-from tplocal.core.protocol.requests import Abort, GrammarBitmask, Measure, Request, TokenizerSize
+from tplocal.core.protocol.requests import Abort, EvictPrefixes, GrammarBitmask, Measure, Request, TokenizerSize
 from tplocal.core.protocol.sampling_params import SamplingParams, parse_sampling
 from tplocal.core.spec.cache import PAGE_TOKENS
 from tplocal.core.text.codec import Codec
@@ -51,6 +52,7 @@ class EngineClient:
         self.stats = SchedulerStats(0, 0, 0, scheduler_config.cache_tokens // PAGE_TOKENS, 0)
         # A cache that keeps a prefix only at chosen points must be told where the next turn will branch off.
         self.needs_stable_prefix = not scheduler_config.cache.keeps_every_prefix
+        self.shared_prefixes = SharedPrefixes(codec)
         self.healthy = True  # False from the first sign of trouble, before its cause is known
         self._emit = emit
         self._rank0: RankProcess | None = None
@@ -69,7 +71,7 @@ class EngineClient:
     def complete(self, prompt: str | Sequence[int], options: Mapping[str, Any]) -> Generation:
         if isinstance(prompt, str):
             prompt = self.codec.encode(prompt)
-        tokens = [int(token) if isinstance(token, Integral) else token for token in prompt]
+        tokens = [int(token) if type(token) is not int and isinstance(token, Integral) else token for token in prompt]
         return self.submit(tokens, options, continues=True)
 
     def submit(
@@ -81,13 +83,16 @@ class EngineClient:
         grammar: "GrammarMatcher | None" = None,
         thinking_budget: ThinkingBudget | None = None,
         stable_prefix_len: int = 0,
+        shared_prefix_len: int = 0,
         fixed_num_draft_tokens: int | None = None,
     ) -> Generation:
         """With `continues`, the output's text follows on the prompt's, and is not a message of its own."""
         sampling = parse_sampling(options, {**self.codec.sampling_defaults, **self.defaults.sampling})
         self._validate(prompt, sampling)
         room = self.plan.parallel.context - len(prompt)
-        stop_strings = () if grammar else sampling.stop  # one would cut off what the grammar promises
+        # A stop would cut off what a grammar promises. A lazy one promises no more than that any call is well formed.
+        binding = grammar is not None and not grammar.free_text
+        stop_strings = () if binding else sampling.stop
         hidden_stops = self.codec.stop_string_tokens(stop_strings)
         constraint, first_bitmask = self._constraint(grammar, thinking_budget)
         request = Request(
@@ -96,10 +101,11 @@ class EngineClient:
             sampling_params=sampling,
             seed=secrets.randbits(63) if sampling.seed is None else sampling.seed,
             max_tokens=min(sampling.max_tokens or room, room),
-            stop_tokens=self._stop_tokens(sampling, grammar).union(hidden_stops),
+            stop_tokens=self._stop_tokens(sampling, binding).union(hidden_stops),
             grammar_bitmask=first_bitmask,
             constrained_from=constraint.starts_at if constraint else None,
             stable_prefix_len=stable_prefix_len,
+            shared_prefix_len=shared_prefix_len,
             fixed_num_draft_tokens=fixed_num_draft_tokens,
         )
         detokenizer = IncrementalDetokenizer(self.codec.decode, prompt[-_PRECEDING_TOKENS:] if continues else ())
@@ -124,6 +130,7 @@ class EngineClient:
         grammar: "GrammarMatcher | None" = None,
         thinking_budget: ThinkingBudget | None = None,
         stable_prefix_len: int = 0,
+        shared_prefix_len: int = 0,
     ) -> list[Generation]:
         """Parallel sampling: `n` requests for one prompt. If one is refused, the others are cancelled."""
         if n > 1:
@@ -139,6 +146,7 @@ class EngineClient:
                     grammar=grammar.copy() if grammar else None,
                     thinking_budget=thinking_budget,
                     stable_prefix_len=stable_prefix_len,
+                    shared_prefix_len=shared_prefix_len,
                 )
                 generations.append(generation)
         except BaseException:
@@ -161,6 +169,10 @@ class EngineClient:
             by_rank[rank] = value
         self._measurements = None
         return [by_rank[rank] for rank in sorted(by_rank)]
+
+    def evict_prefixes(self) -> None:
+        with self._lock:
+            self._require_rank0().send(EvictPrefixes())
 
     def check_tokens(self, tokens: Iterable[object], where: str) -> None:
         vocab_size = self.plan.checkpoint.model.vocab_size
@@ -199,8 +211,8 @@ class EngineClient:
             message = "The compatibility runner gives no logprobs for the prompt, which echo asks for."
             raise InputError(message, code="unsupported_parameter")
 
-    def _stop_tokens(self, sampling: SamplingParams, grammar: "GrammarMatcher | None") -> frozenset[int]:
-        if grammar:  # once it is complete it allows nothing but one of these, and no other may cut it off
+    def _stop_tokens(self, sampling: SamplingParams, under_grammar: bool) -> frozenset[int]:
+        if under_grammar:  # once it is complete it allows nothing but one of these, and no other may cut it off
             return self.codec.stop_tokens
         return frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else self.codec.stop_tokens)
 

@@ -242,7 +242,7 @@ class Session:
 
     def _plan_again(self, checkpoint: Checkpoint) -> Plan:
         """Another program may have taken the memory meanwhile, or changed the files."""
-        plan = self._plan(self._fetch(checkpoint))
+        plan = self._cluster.host_store.keeping_size(self._plan(self._fetch(checkpoint)))
         return as_plain_as(plan, self._last_ready.plan) if self._last_ready else plan
 
     def _fetch(self, checkpoint: Checkpoint) -> Checkpoint:

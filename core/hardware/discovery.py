@@ -19,7 +19,7 @@ def discover() -> Machine:
     if not sys.platform.startswith("linux"):
         raise MachineError("tplocal runs on Linux only.", "On Windows, use WSL 2.", code="unsupported-system")
     cgroups = host.Cgroups()
-    ram_bytes = host.available_ram_bytes(cgroups)
+    ram_bytes = host.plannable_ram_bytes(cgroups)
     inventory = nvml.query_gpus()
     if any(not gpu.total_bytes for gpu in inventory.gpus) or (not inventory.gpus and _JETSON_MARK.exists()):
         _complete_from_cuda(inventory, ram_bytes)

@@ -5,12 +5,14 @@ import os
 import platform
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import psutil
 
 NUMA_NODES = Path("/sys/devices/system/node")
 CPU_INFO = Path("/proc/cpuinfo")
+HOST_CACHE_NAME = "tplocal-host-cache"
 
 
 class Cgroups:
@@ -86,6 +88,33 @@ def available_ram_bytes(cgroups: Cgroups) -> int:
     limit = cgroups.available_bytes()
     host = psutil.virtual_memory().available
     return host if limit is None else min(host, limit)
+
+
+def plannable_ram_bytes(cgroups: Cgroups) -> int:
+    """What is available, and what the host caches of running launches hold, since those give way."""
+    everywhere: dict[int, int] = {}  # by inode
+    in_own_cgroup: dict[int, int] = {}
+    own = Path("/proc", str(os.getpid()))
+    for process in Path("/proc").glob("[0-9]*"):
+        if process == own or "tplocal" in _read(process / "cmdline"):
+            sizes = _host_cache_sizes(process)
+            everywhere |= sizes
+            if sizes and _read(process / "cgroup") == _read(own / "cgroup"):
+                in_own_cgroup |= sizes
+    limit = cgroups.available_bytes()
+    host = psutil.virtual_memory().available + sum(everywhere.values())
+    return host if limit is None else min(host, limit + sum(in_own_cgroup.values()))
+
+
+def _host_cache_sizes(process: Path) -> dict[int, int]:
+    sizes = {}
+    with suppress(OSError):  # another user's, or gone
+        for fd in (process / "fd").iterdir():
+            with suppress(OSError):
+                if fd.readlink().name.startswith(f"memfd:{HOST_CACHE_NAME}"):
+                    stat = fd.stat()
+                    sizes[stat.st_ino] = 512 * stat.st_blocks
+    return sizes
 
 
 def usable_cpus(cgroups: Cgroups) -> int:

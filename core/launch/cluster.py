@@ -9,6 +9,7 @@ from tplocal.core.checkpoint.resolve import reopened
 from tplocal.core.errors import Problem, TplocalError
 from tplocal.core.hardware.machine import Machine
 from tplocal.core.launch.handle import RankHandle
+from tplocal.core.launch.host_store import HostStore
 from tplocal.core.launch.spawn import running_ranks
 from tplocal.core.plan.plan import Plan
 
@@ -20,6 +21,7 @@ class Cluster:
 
     def __init__(self, *, all_notified: bool = True) -> None:
         self.all_notified = all_notified  # false while a worker node has not acknowledged the end
+        self.host_store = HostStore()  # only a single node has one in its plan
 
     def with_worker_nodes(self, own: Machine) -> Machine:
         """This node's hardware, with the worker nodes' current hardware in `Machine.others`."""
@@ -44,10 +46,12 @@ class Cluster:
 
     def running_ranks(self, plan: Plan) -> AbstractContextManager[Sequence[RankHandle]]:
         """Spawns the ranks on entry and kills them on exit. The handles are in rank order."""
-        return running_ranks(plan)
+        return running_ranks(plan, host_cache_fds=self.host_store.open_for(plan))
 
     def check(self, *, ranks_failing: bool = False) -> None:
         """Raise if a worker node is lost. While ranks are failing, a short silence counts as a loss too."""
+        self.host_store.check()
 
     def close(self, failure: TplocalError | None) -> None:
         """Tell the worker nodes that the launch is over, and why."""
+        self.host_store.close()

@@ -31,7 +31,10 @@ _KILL_SECONDS = 20.0
 
 @contextmanager
 def running_ranks(
-    plan: Plan, store: SharedStore | None = None, remote_workers: Sequence[socket.socket] = ()
+    plan: Plan,
+    store: SharedStore | None = None,
+    remote_workers: Sequence[socket.socket] = (),
+    host_cache_fds: Sequence[int] = (),
 ) -> Iterator[list[RankProcess]]:
     """Those of this host, which come first. Rank 0 takes over the sockets to the ranks of other hosts."""
     ranks: list[RankProcess] = []
@@ -40,14 +43,18 @@ def running_ranks(
         if not model.is_native:
             ranks.append(RankProcess(_transformers_config(plan, model), rank_environment(plan, 0)))
         else:
-            _start_shards(plan, store, remote_workers, ranks)
+            _start_shards(plan, store, remote_workers, host_cache_fds, ranks)
         yield ranks
     finally:
         end_ranks(ranks)
 
 
 def _start_shards(
-    plan: Plan, store: SharedStore | None, remote_workers: Sequence[socket.socket], started: list[RankProcess]
+    plan: Plan,
+    store: SharedStore | None,
+    remote_workers: Sequence[socket.socket],
+    host_cache_fds: Sequence[int],
+    started: list[RankProcess],
 ) -> None:
     with ExitStack() as inherited:
         # A file without a name: private, unique to this launch, and gone however the launch ends.
@@ -59,7 +66,11 @@ def _start_shards(
         for rank in range(count):
             step_fds = [pairs[rank - 1][1]] if rank else [*remote_fds, *(pair[0] for pair in pairs)]
             worker_config = worker_config_of(plan, rank, store or rendezvous_fd, step_fds)
-            started.append(RankProcess(worker_config, rank_environment(plan, rank), [rendezvous_fd, *step_fds]))
+            fds = [rendezvous_fd, *step_fds]
+            if host_cache_fds:
+                worker_config.host_cache_fd = host_cache_fds[rank]
+                fds.append(host_cache_fds[rank])
+            started.append(RankProcess(worker_config, rank_environment(plan, rank), fds))
 
 
 def _transformers_config(plan: Plan, model: TransformersSpec) -> TransformersWorkerConfig:

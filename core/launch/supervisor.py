@@ -10,6 +10,7 @@ from tplocal.core.launch.cluster import Cluster
 from tplocal.core.launch.diagnosis import explain_exit, explain_stall
 from tplocal.core.launch.events import EventHandler, LogLine, Notice
 from tplocal.core.launch.handle import RankHandle, RankReader, earliest_phase
+from tplocal.core.launch.host_store import HostStore
 from tplocal.core.launch.process import RankProcess
 from tplocal.core.plan.plan import Plan
 from tplocal.core.protocol.reports import Crash, EngineOutputs, Finding, Measured, Phase, Progress, Report, StepProgress
@@ -102,9 +103,11 @@ class Supervisor:
         self._watchdog = Watchdog(plan, stall_timeout)
         self._reader = RankReader(emit, self._handle_report)
         self._ranks: Sequence[RankHandle] = []
+        self._host_store = HostStore()
 
     def run(self, cluster: Cluster, stop: threading.Event, should_sleep: Callable[[], bool]) -> None:
         """Return once stopped or put to sleep, or raise the first failure. Either way no rank is left."""
+        self._host_store = cluster.host_store
         with cluster.running_ranks(self._plan) as self._ranks:
             for rank in self._ranks:
                 self._reader.add(rank)
@@ -114,6 +117,8 @@ class Supervisor:
                 # Fail open requests before the ranks are killed: freeing a large card can take seconds.
                 self._client.end(error)
                 raise
+            finally:
+                self._host_store.detach()
 
     def _watch(self, cluster: Cluster, stop: threading.Event, should_sleep: Callable[[], bool]) -> None:
         checked_at = time.monotonic()
@@ -177,5 +182,6 @@ class Supervisor:
     def _start_serving(self) -> None:
         driver_rank = self._ranks[0]
         assert isinstance(driver_rank, RankProcess)  # it is always on the head node
+        self._host_store.attach(driver_rank)
         self._client.attach(driver_rank)
         self._on_ready()

@@ -10,7 +10,14 @@ from tplocal.core.models.registry import AnyModelSpec
 from tplocal.core.plan.links import Fabric
 from tplocal.core.protocol.config import SchedulerConfig
 from tplocal.core.spec.layer import Cost, CostContext, LayerSpec
-from tplocal.core.spec.limits import DEQUANT_BLOCK_BYTES, DEQUANT_BLOCK_WEIGHTS, SAMPLING_ROWS, SPLIT_K_MAX_TOKENS
+from tplocal.core.spec.limits import (
+    BOUNCE_BYTES,
+    BOUNCE_THREADS,
+    DEQUANT_BLOCK_BYTES,
+    DEQUANT_BLOCK_WEIGHTS,
+    SAMPLING_ROWS,
+    SPLIT_K_MAX_TOKENS,
+)
 from tplocal.core.spec.model import ModelSpec
 from tplocal.core.spec.shard import LayerShard, ModelShard
 from tplocal.core.units import MIB, round_up
@@ -30,7 +37,7 @@ _DEQUANT_BYTES = 20 * DEQUANT_BLOCK_WEIGHTS
 _LAUNCHER_BYTES = 130 * MIB
 _TEMPLATE_WORKER_BYTES = 30 * MIB
 _TOKENIZER_BYTES_PER_TOKEN = 1200
-GPU_RANK_HOST_BYTES = 1720 * MIB
+GPU_RANK_HOST_BYTES = 1720 * MIB + BOUNCE_THREADS * BOUNCE_BYTES
 NCCL_HOST_BYTES = 600 * MIB
 _CPU_RANK_BYTES = 400 * MIB
 _CUDA_LIBRARY_BYTES = 300 * MIB  # a CUDA build of torch loads them even on the CPU
@@ -144,10 +151,14 @@ class ShardFootprint:
         return 4 * entries
 
     def _graph_bytes(self, config: SchedulerConfig) -> int:
-        num_graphs = len(config.cuda_graph_batch_sizes) + len(config.draft_lengths)
+        num_graphs = config.num_cuda_graphs + len(config.draft_lengths)
         nodes = num_graphs * self._num_layers * _GRAPH_LAYER_BYTES
-        activations = self._activation_bytes(config.max_num_logits, config.max_model_len, eager=False)
-        return _GRAPH_POOL_BYTES + nodes + activations + 2 * self._logits_bytes(config.max_num_logits)
+        num_tokens = max([config.max_num_logits, *config.prefill_graph_sizes])
+        activations = self._activation_bytes(num_tokens, config.max_model_len, eager=False)
+        outputs = (
+            2 * self._logits_bytes(config.max_num_logits) + num_tokens * self._model.hidden_size * self._dtype_bytes
+        )
+        return _GRAPH_POOL_BYTES + nodes + activations + outputs
 
     def _overhead_bytes(self) -> int:
         nccl = _NCCL_BYTES + self._fabric.buffer_bytes if self._on_gpu and self._fabric.link else 0
@@ -170,7 +181,9 @@ class ShardFootprint:
         costs = self._worst_costs(max_model_len)
         peak = num_tokens * norm
         for cost in costs:
-            peak = max(peak, num_tokens * cost.scratch_bytes_per_token + (cost.fixed_scratch_bytes if eager else 0))
+            # The reference kernels' fixed scratch and split-KV's partial results never exist together.
+            fixed = max(cost.fixed_scratch_bytes if eager else 0, cost.split_kv_bytes if self._on_gpu else 0)
+            peak = max(peak, num_tokens * cost.scratch_bytes_per_token + fixed)
         if model.quantization:
             # A dequantised block, and split-K's partial sums, which take up to four times the output.
             peak += max(_DEQUANT_BYTES, DEQUANT_BLOCK_BYTES if num_tokens > SPLIT_K_MAX_TOKENS else 0)
@@ -192,4 +205,4 @@ class ShardFootprint:
 
 def _worst_cost(layers: Iterable[tuple[LayerSpec, LayerShard]], context: CostContext) -> Cost:
     costs = [layer.cost(shard, context) for layer, shard in layers]
-    return Cost(max(cost.scratch_bytes_per_token for cost in costs), max(cost.fixed_scratch_bytes for cost in costs))
+    return Cost(*map(max, zip(*costs, strict=True)))

@@ -44,6 +44,7 @@ class ParallelPlan:
     tokens_per_second: float
     host_ram: Need
     reference_kernels: bool = False  # after a fast kernel has failed in the warm-up
+    host_cache_bytes: int = 0  # at most, and not a part of `host_ram`
 
     @property
     def ranks(self) -> list[RankPlan]:

@@ -100,6 +100,8 @@ class Plan:
             "options": [{"fits": option.fits, **_summary(option)} for option in self.options],
             "idle": [{"gpu": idle.gpu.index, "reason": idle.reason} for idle in self.idle],
             "host_ram": self.host_ram.as_json(),
+            "host_cache_bytes": parallel.host_cache_bytes,
+            "host_cache_tokens": parallel.scheduler_config.host_cache_tokens,
             "shm": self.shm.as_json(),
             "disk": self.disk.as_json() if self.disk else None,
             "problems": [problem.as_json() for problem in self.problems],

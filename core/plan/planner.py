@@ -8,6 +8,7 @@ from tplocal.core.hardware.machine import Machine
 from tplocal.core.models import yarn
 from tplocal.core.plan import findings
 from tplocal.core.plan.choice import Choice
+from tplocal.core.plan.host_cache import with_host_cache
 from tplocal.core.plan.links import Need, ideal_fabric
 from tplocal.core.plan.plan import Plan
 from tplocal.core.settings import Settings
@@ -35,4 +36,4 @@ def make_plan(checkpoint: Checkpoint, machine: Machine, settings: Settings, num_
         disk=disk,
         problems=[],
     )
-    return replace(plan, problems=findings.problems(plan, choice))
+    return with_host_cache(replace(plan, problems=findings.problems(plan, choice)), settings.host_cache)

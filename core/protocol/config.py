@@ -16,6 +16,10 @@ from tplocal.core.units import ceil_div
 STACK_SIGNAL = signal.SIGURG
 
 
+# A longer step keeps the card busy while the host launches its kernels. The quantised GEMM's tiles have 64 tokens.
+_PREFILL_GRAPH_SIZES = (16, 32, 64, 128, 192, 256, 320, 384, 512)
+
+
 class SchedulerConfig(Struct, frozen=True, kw_only=True):
     max_model_len: int
     max_num_seqs: int
@@ -36,6 +40,10 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
         return (self.cache.groups[0].num_pages - 1) * PAGE_TOKENS
 
     @property
+    def host_cache_tokens(self) -> int:
+        return self.cache.groups[0].num_host_pages * PAGE_TOKENS
+
+    @property
     def pages_per_sequence(self) -> int:
         return ceil_div(self.max_model_len, PAGE_TOKENS)
 
@@ -44,6 +52,16 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
         """The batch sizes that get a CUDA graph. A decode batch is padded to the next one."""
         sizes = (1, 2, 4, 8, 16, 24, 32, *range(48, self.max_num_seqs, 16))
         return [*(size for size in sizes if size < self.max_num_seqs), self.max_num_seqs]
+
+    @property
+    def prefill_graph_sizes(self) -> list[int]:
+        """The same for the tokens of a step that has a prefill."""
+        return [size for size in _PREFILL_GRAPH_SIZES if size <= self.max_num_batched_tokens]
+
+    @property
+    def num_cuda_graphs(self) -> int:
+        """Of a model that verifies no draft tokens."""
+        return len(self.cuda_graph_batch_sizes) + len(self.prefill_graph_sizes)
 
 
 class DraftModelConfig(Struct):
@@ -89,6 +107,7 @@ class WorkerConfig(_BaseWorkerConfig, kw_only=True):
     nccl: bool  # otherwise gloo
     rendezvous: Rendezvous
     draft: DraftModelConfig | None = None  # rank 0 holds it whole
+    host_cache_fd: int | None = None
 
 
 class TransformersWorkerConfig(_BaseWorkerConfig, kw_only=True):

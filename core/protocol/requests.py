@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from tplocal.core.protocol.host_cache import SetHostIndex
 from tplocal.core.protocol.sampling_params import SamplingParams
 
 
@@ -17,6 +18,7 @@ class Request(Struct, tag=True):
     # For a thinking budget: with so many output tokens, a request without a grammar starts to wait for bitmasks.
     constrained_from: int | None = None
     stable_prefix_len: int = 0  # a chat's next question will follow on so many tokens of the prompt; 0 if unknown
+    shared_prefix_len: int = 0  # other chats will begin with so many, the system prompt and the tools; 0 if unknown
     # For the bench: each step verifies so many draft tokens, arbitrary ones without a draft model.
     fixed_num_draft_tokens: int | None = None
 
@@ -30,6 +32,10 @@ class GrammarBitmask(Struct, tag=True):
 
 class Abort(Struct, tag=True):
     id: int
+
+
+class EvictPrefixes(Struct, tag=True):
+    """For the bench: the device drops every cached prefix that no request holds. The host cache keeps its own."""
 
 
 class TokenizerSize(Struct, tag=True):
@@ -49,4 +55,4 @@ class Measure(Struct, tag=True):
     disagreement: bool = False  # in place of those: how far the rank's hidden states lie from rank 0's
 
 
-EngineCommand = Request | GrammarBitmask | Abort | TokenizerSize | Measure
+EngineCommand = Request | GrammarBitmask | Abort | TokenizerSize | Measure | SetHostIndex | EvictPrefixes

@@ -3,8 +3,9 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tplocal.core.protocol.host_cache import HostTransfer
 from tplocal.core.protocol.requests import Measure
-from tplocal.core.spec.cache import CacheKind
+from tplocal.core.spec.cache import NO_SNAPSHOT, CacheKind, Snapshot
 
 # A placeholder for the token that the previous step sampled for this slot, which is still on the device.
 LAST_SAMPLED = -1
@@ -19,6 +20,7 @@ class ScheduledSequence(Struct, frozen=True, array_like=True):
     samples: bool  # it reaches the sequence's end, so a token is sampled after it, and after each draft token
     num_prompt_logprobs: int = 0  # so many of the first tokens need logits too
     draft_token_ids: list[int] = []
+    snapshot: Snapshot = NO_SNAPSHOT
 
     @property
     def is_decode(self) -> bool:
@@ -53,4 +55,4 @@ class SchedulerOutput(Struct, frozen=True, tag=True):
         return replace(self, sequences=[replace(sequence, draft_token_ids=draft_token_ids)])
 
 
-WorkerCommand = SchedulerOutput | Measure
+WorkerCommand = SchedulerOutput | HostTransfer | Measure

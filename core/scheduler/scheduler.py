@@ -1,24 +1,23 @@
 """Continuous batching with chunked prefill, prefix caching, and preemption by recomputation. It handles no tensors.
 
 `schedule` may run before the previous step's tokens are known (async scheduling). That is safe because ranks run
-steps in order: a page or slot freed now can only be reused by a later step. A step that verifies draft tokens is the
-exception: they follow from the latest token, and the step after them from how many were accepted.
+steps in order: a page or slot freed now can only be reused by a later step. There are two exceptions. Draft tokens
+follow from the latest token, and the step after them from how many were accepted. And a grammar's next bitmask follows
+from the latest token, so the others wait for it, or the constrained sequence would miss every second step.
 """
 
-from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tplocal.core.protocol.config import SchedulerConfig
+from tplocal.core.protocol.host_cache import HostEntry, HostTransfer
 from tplocal.core.protocol.reports import RequestOutput, SampledToken, SchedulerStats
 from tplocal.core.protocol.requests import Request
 from tplocal.core.protocol.steps import LAST_SAMPLED, ScheduledSequence, SchedulerOutput
-from tplocal.core.scheduler.kv_cache_manager import TEMPLATE_TAIL_TOKENS, KVCacheManager
+from tplocal.core.scheduler.fair_share import AdmissionQueue, DecodeCredit, PrefillOrder
+from tplocal.core.scheduler.kv_cache_manager import KVCacheManager
 from tplocal.core.scheduler.sequence import Sequence
 from tplocal.core.scheduler.spec_decode import SpecDecodeState
-from tplocal.core.spec.cache import PAGE_TOKENS
-
-# Beside decodes, prefill gets the token budget divided by this, so that their tokens keep flowing.
-_MIXED_BUDGET_DIVISOR = 4
+from tplocal.core.spec.cache import CacheKind
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,19 @@ class ScheduledBatch:
     by_slot: dict[int, Sequence]
     admitted: list[Sequence]  # these took a new slot
     num_draft_tokens: int  # the cache has room for so many after the step's only token; a proposer makes them
+    loads: HostTransfer | None  # precedes the step
+    # Prefills and decodes compete, so `record` needs to know how long the step took.
+    timed: bool
+    has_prefill: bool
+
+
+@dataclass
+class _Step:
+    """While it is being scheduled."""
+
+    budget: int  # the tokens left
+    num_draft_tokens: int
+    sequences: dict[Sequence, ScheduledSequence] = field(default_factory=dict)
 
 
 class Scheduler:
@@ -38,10 +50,14 @@ class Scheduler:
         self._config = scheduler_config
         self._kv_cache = KVCacheManager(scheduler_config.cache)
         self._sequences: dict[int, Sequence] = {}
-        self._waiting: deque[Sequence] = deque()
+        self._waiting = AdmissionQueue()
+        self._may_admit = False  # something has changed since the last attempt
+        self._prefill_order = PrefillOrder()
+        self._decode_credit = DecodeCredit()
         self._running: list[Sequence] = []  # oldest first
         self._free_slots = list(reversed(range(scheduler_config.max_num_seqs)))
         self._freed_slots: set[int] = set()  # since the last step
+        self._admitted: dict[int, Sequence] = {}  # likewise, by slot
         self._verifying = False
         self._num_preemptions = 0
         self._num_drafted = 0
@@ -63,7 +79,8 @@ class Scheduler:
         """The prompt and `max_tokens` must fit the context, and so the cache: the oldest always finishes."""
         sequence = Sequence(request, SpecDecodeState(self._config, request))
         self._sequences[request.id] = sequence
-        self._waiting.append(sequence)
+        self._waiting.add(sequence)
+        self._may_admit = True
 
     def abort_request(self, request_id: int) -> None:
         if sequence := self._sequences.get(request_id):
@@ -71,6 +88,7 @@ class Scheduler:
 
     def set_grammar_bitmask(self, request_id: int, bitmask: bytes | None) -> None:
         if sequence := self._sequences.get(request_id):
+            self._may_admit |= sequence.slot < 0
             sequence.grammar_bitmask = bitmask
             if bitmask is None:
                 sequence.constrained_from = None
@@ -78,45 +96,48 @@ class Scheduler:
     def awaits_grammar(self, request_id: int) -> bool:
         return request_id in self._sequences and self._sequences[request_id].awaits_grammar
 
+    def set_host_index(self, entries: dict[CacheKind, list[HostEntry]] | None) -> None:
+        self._kv_cache.set_host_index(entries)
+
+    def evict_prefixes(self) -> None:
+        self._kv_cache.evict_all()
+
+    def take_stores(self) -> HostTransfer | None:
+        """What the steps so far leave for the host cache. Call it before each `schedule`."""
+        return self._kv_cache.take_stores()
+
     def schedule(self) -> ScheduledBatch | None:
         """None if there is nothing to do, or nothing until the step in flight has been recorded."""
-        num_draft_tokens = self._num_draft_tokens()
-        if self._verifying or (num_draft_tokens and self._running[0].num_in_flight):
+        if self._verifying or any(each.num_in_flight and each.awaits_grammar for each in self._running):
             return None
-        budget = self._config.max_num_batched_tokens
-        scheduled: list[ScheduledSequence] = []
-        admitted: list[Sequence] = []
-        earlier_preemptions = self._num_preemptions
+        self._admit()
+        step = _Step(self._config.max_num_batched_tokens, self._num_draft_tokens())
+        if step.num_draft_tokens and self._running[0].num_in_flight:
+            return None
 
-        # Only the newest running sequence can be far from its prompt's end, so going from the
-        # oldest serves every decode before any of the budget goes to a prefill.
-        index = 0
-        while budget:
-            if index == len(self._running):
-                if self._num_preemptions > earlier_preemptions or not self._admit_next():
-                    break
-                admitted.append(self._running[-1])
-            sequence = self._running[index]
-            index += 1
-            if sequence.num_output_tokens >= sequence.request.max_tokens or sequence.awaits_grammar:
-                continue
-            if not self._make_room_or_preempt(sequence):
-                break
-            if _is_prefill_beside_decodes(sequence, scheduled):
-                budget = min(budget, max(1, self._config.max_num_batched_tokens // _MIXED_BUDGET_DIVISOR))
-            if num_draft_tokens and not self._kv_cache.make_room(sequence, num_draft_tokens):
-                num_draft_tokens = 0
-            scheduled.append(self._schedule_tokens(sequence, budget, num_draft_tokens))
-            budget -= scheduled[-1].num_tokens
-            if _is_far_from_prompt_end(sequence):
-                break
-
-        return self._batch(scheduled, admitted, num_draft_tokens) if scheduled else None
+        self._schedule_decodes(step)
+        num_decodes = len(step.sequences)
+        prefills = [sequence for sequence in self._running if sequence.is_prefill and not sequence.awaits_grammar]
+        if not prefills or len(prefills) == len(self._running):
+            self._decode_credit.reset()
+        if not (num_decodes and self._decode_credit.decodes_turn):
+            self._schedule_prefills(step, prefills)
+        if not step.sequences:
+            return None
+        timed = bool(prefills and num_decodes)
+        has_prefill = len(step.sequences) > num_decodes
+        if timed and has_prefill:
+            self._decode_credit.start_prefill()
+        return self._batch(step, timed, has_prefill)
 
     def record(
-        self, batch: ScheduledBatch, sampled: list[SampledToken], draft_token_ids: list[int]
+        self, batch: ScheduledBatch, sampled: list[SampledToken], draft_token_ids: list[int], seconds: float = 0
     ) -> list[RequestOutput]:
         """`sampled` has a token for each of `batch.sampling_seqs`, and one more for each draft token."""
+        if batch.timed and batch.has_prefill:
+            self._decode_credit.end_prefill(seconds)
+        elif batch.timed:
+            self._decode_credit.end_decode(seconds)
         if draft_token_ids:
             self._verifying = False
             return self._append(batch.sampling_seqs[0], sampled, draft_token_ids)
@@ -133,59 +154,104 @@ class Scheduler:
         # The launcher says what a grammar allows only once it has the token before, so drafts stop short of that.
         return sequence.spec_decode.num_draft_tokens(sequence.token_ids, sequence.num_unconstrained_tokens)
 
-    def _admit_next(self) -> bool:
-        if not self._waiting or not self._free_slots:
+    def _admit(self) -> None:
+        if self._may_admit and self._free_slots:
+            for sequence in self._running:
+                self._kv_cache.pause(sequence)
+            self._waiting.admit(self._is_ready, self._try_admit)
+        self._may_admit = False
+
+    def _is_ready(self, sequence: Sequence) -> bool:
+        """A prefix that two requests share is computed once: the later one waits for it, and then finds it cached."""
+        if sequence.num_in_flight or sequence.awaits_grammar or not self._free_slots:
             return False
-        sequence = self._waiting[0]
-        if (
-            sequence.num_in_flight
-            or sequence.awaits_grammar
-            or not self._kv_cache.admit(sequence, self._free_slots[-1])
-        ):
+        return not any(each.is_prefill and self._kv_cache.will_be_cached(sequence, each) for each in self._running)
+
+    def _try_admit(self, sequence: Sequence) -> bool:
+        if not self._kv_cache.admit(sequence, self._free_slots[-1]):
             return False
-        self._free_slots.pop()
+        self._admitted[self._free_slots.pop()] = sequence
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
-        self._running.append(self._waiting.popleft())
+        self._running.append(sequence)
         return True
 
-    def _make_room_or_preempt(self, sequence: Sequence) -> bool:
-        """Preempt from the newest on until its next token has a page. False if it was preempted itself."""
-        while not self._kv_cache.make_room(sequence):
-            newest = self._running[-1]
+    def _schedule_decodes(self, step: _Step) -> None:
+        for sequence in list(self._running):
+            done = sequence.num_output_tokens >= sequence.request.max_tokens
+            if sequence.is_prefill or done or sequence.awaits_grammar or not self._make_room(sequence, step):
+                continue
+            if step.num_draft_tokens and not self._kv_cache.make_room(sequence, step.num_draft_tokens):
+                step.num_draft_tokens = 0
+            self._schedule_tokens(sequence, step)
+
+    def _schedule_prefills(self, step: _Step, prefills: list[Sequence]) -> None:
+        for sequence in prefills:
+            self._kv_cache.pause(sequence)
+        order = self._prefill_order.sorted(prefills)
+        served: list[Sequence] = []
+        for sequence in order:
+            # A short prompt's first token does not wait for a long one's chunk to fill its step.
+            mostly_empty = 2 * step.budget > self._config.max_num_batched_tokens
+            if not step.budget or (served and mostly_empty and sequence.num_uncomputed_tokens > step.budget):
+                break
+            if self._make_room(sequence, step):
+                self._schedule_tokens(sequence, step)
+                served.append(sequence)
+        if served:
+            self._prefill_order.record(order, served[0])
+            self._may_admit = True
+
+    def _make_room(self, sequence: Sequence, step: _Step) -> bool:
+        """Preempt from the newest on until its next token has a page. False if it has been preempted itself."""
+        while sequence.slot >= 0 and not self._kv_cache.make_room(sequence):
+            newest = next(each for each in reversed(self._running) if each not in step.sequences)
+            if newest is sequence and sequence.is_prefill and step.sequences:
+                return False  # the decodes that hold the pages will give them back
             self._free(newest)
-            self._waiting.appendleft(newest)
+            self._waiting.add(newest, preempted=True)
             self._num_preemptions += 1
-            if newest is sequence:
-                return False
-        return True
+            self._may_admit = True
+        return sequence.slot >= 0
 
-    def _schedule_tokens(self, sequence: Sequence, budget: int, num_draft_tokens: int) -> ScheduledSequence:
+    def _schedule_tokens(self, sequence: Sequence, step: _Step) -> None:
         start = sequence.num_computed_tokens
-        limit = min(budget, self._kv_cache.max_new_tokens(sequence))
+        limit = min(step.budget, self._kv_cache.max_new_tokens(sequence))
         # Under async scheduling, a decode's token has been sampled but not yet read back.
         token_ids = sequence.token_ids[start : start + limit] or [LAST_SAMPLED]
-        self._kv_cache.allocate(sequence, len(token_ids), num_draft_tokens)
+        snapshot = self._kv_cache.allocate(sequence, len(token_ids), step.num_draft_tokens)
         samples = sequence.num_uncomputed_tokens == 0
         if samples:
             sequence.num_in_flight += 1
         missing = sequence.missing_prompt_logprobs
         num_prompt_logprobs = max(0, min(len(token_ids), missing.stop - start)) if missing else 0
-        return ScheduledSequence(sequence.slot, start, token_ids, samples, num_prompt_logprobs)
+        step.budget -= len(token_ids)
+        step.sequences[sequence] = ScheduledSequence(
+            sequence.slot, start, token_ids, samples, num_prompt_logprobs, snapshot=snapshot
+        )
 
-    def _batch(
-        self, scheduled: list[ScheduledSequence], admitted: list[Sequence], num_draft_tokens: int
-    ) -> ScheduledBatch:
-        scheduled.sort(key=lambda each: not each.is_decode)
-        step = SchedulerOutput(scheduled, self._kv_cache.take_updates(), tuple(self._freed_slots))
-        self._freed_slots.clear()
-        self._verifying = num_draft_tokens > 0
-        by_slot = {sequence.slot: sequence for sequence in self._running}
+    def _batch(self, step: _Step, timed: bool, has_prefill: bool) -> ScheduledBatch:
+        scheduled = sorted(step.sequences.values(), key=lambda each: not each.is_decode)
+        by_slot = {sequence.slot: sequence for sequence in step.sequences}
         sampling_seqs = [by_slot[each.slot] for each in scheduled if each.samples]
-        bitmasks = [sequence.grammar_bitmask for sequence in sampling_seqs]
+        loads = self._kv_cache.take_loads()
+        batch = ScheduledBatch(
+            scheduler_output=SchedulerOutput(scheduled, self._kv_cache.take_updates(), tuple(self._freed_slots)),
+            sampling_seqs=sampling_seqs,
+            grammar_bitmasks=[sequence.grammar_bitmask for sequence in sampling_seqs],
+            by_slot=by_slot,
+            admitted=list(self._admitted.values()),
+            num_draft_tokens=step.num_draft_tokens,
+            loads=loads,
+            timed=timed,
+            has_prefill=has_prefill,
+        )
+        self._freed_slots.clear()
+        self._admitted.clear()
+        self._verifying = step.num_draft_tokens > 0
         for sequence in sampling_seqs:
             sequence.grammar_bitmask = None
-        return ScheduledBatch(step, sampling_seqs, bitmasks, by_slot, admitted, num_draft_tokens)
+        return batch
 
     def _append(
         self, sequence: Sequence, sampled: list[SampledToken], draft_token_ids: list[int]
@@ -198,6 +264,7 @@ class Scheduler:
         if sequence.finished:
             return []
         sequence.num_in_flight -= 1
+        self._may_admit |= sequence.slot < 0
         request = sequence.request
         outputs = []
         for token, draft_token_id in zip(sampled, [*draft_token_ids, None], strict=True):
@@ -225,21 +292,14 @@ class Scheduler:
         self._running.remove(sequence)
         self._free_slots.append(sequence.slot)
         self._freed_slots.add(sequence.slot)
+        self._admitted.pop(sequence.slot, None)
         sequence.slot = -1
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.finished = True
         del self._sequences[sequence.request.id]
+        self._may_admit = True
         if sequence.slot >= 0:
             self._free(sequence)
         else:
             self._waiting.remove(sequence)
-
-
-def _is_prefill_beside_decodes(sequence: Sequence, scheduled: list[ScheduledSequence]) -> bool:
-    return bool(scheduled) and scheduled[0].is_decode and sequence.num_uncomputed_tokens > 1
-
-
-def _is_far_from_prompt_end(sequence: Sequence) -> bool:
-    """Nothing is admitted behind it, even where its chunk ended early at a resume point and left some budget."""
-    return sequence.num_uncomputed_tokens > TEMPLATE_TAIL_TOKENS + PAGE_TOKENS

@@ -1,10 +1,13 @@
 """One request, as the scheduler tracks it."""
 
+import bisect
+
 from tplocal.core.protocol.reports import FinishReason, SampledToken
 from tplocal.core.protocol.requests import Request
-from tplocal.core.scheduler.page_pool import page_hash
+from tplocal.core.scheduler.page_pool import hash_chain
 from tplocal.core.scheduler.spec_decode import SpecDecodeState
-from tplocal.core.spec.cache import PAGE_TOKENS
+from tplocal.core.spec.cache import CHECKPOINT_PAGES, PAGE_TOKENS
+from tplocal.core.units import round_up
 
 
 class Sequence:
@@ -19,13 +22,15 @@ class Sequence:
         # The number of output tokens from which each needs a bitmask.
         self.constrained_from = request.constrained_from if request.grammar_bitmask is None else 0
         self.prompt_logprobs: list[SampledToken] = []
+        self.num_overtakes = 0  # later requests that were admitted while it found no room
+        self.num_passed_over = 0  # prefill steps since its last turn
 
         # Valid while the sequence runs.
         self.slot = -1  # its row in the block tables and in all other per-sequence state on the ranks
         self.num_computed_tokens = 0  # once every queued step has run. Unverified draft tokens do not count
         self.num_published_pages = 0  # those offered to the prefix cache
         self.resume_points: list[int] = []  # in pages: where another prompt is likely to branch off
-        self.latest_snapshot = b""  # the hash under which its output's recurrent state was last saved
+        self.latest_snapshot = 0  # in pages: where its output's recurrent state was last saved
 
         self._page_hashes: list[bytes] = []
 
@@ -40,6 +45,10 @@ class Sequence:
     @property
     def num_output_tokens(self) -> int:
         return self.num_tokens - len(self.request.prompt)
+
+    @property
+    def is_prefill(self) -> bool:
+        return self.num_uncomputed_tokens > 1
 
     @property
     def num_full_pages(self) -> int:
@@ -66,11 +75,25 @@ class Sequence:
         return range(len(self.prompt_logprobs), len(self.request.prompt) - 1 if wanted else 0)
 
     def page_hash(self, index: int) -> bytes:
-        while len(self._page_hashes) <= index:
-            start = len(self._page_hashes) * PAGE_TOKENS
-            parent = self._page_hashes[-1] if self._page_hashes else b""
-            self._page_hashes.append(page_hash(parent, self.token_ids[start : start + PAGE_TOKENS]))
-        return self._page_hashes[index]
+        return self.page_hashes(range(index, index + 1))[0]
+
+    def page_hashes(self, indices: range) -> list[bytes]:
+        """Of full pages. An agent's step looks up thousands before its first token, so they go in bulk."""
+        if (num_known := len(self._page_hashes)) < indices.stop:
+            parent = self._page_hashes[-1] if num_known else b""
+            token_ids = self.token_ids[num_known * PAGE_TOKENS : indices.stop * PAGE_TOKENS]
+            self._page_hashes += hash_chain(parent, token_ids)
+        return self._page_hashes[indices.start : indices.stop]
+
+    def next_resume_point(self, position: int) -> int:
+        """The first that lies after that position: one of `resume_points`, or a periodic checkpoint."""
+        first = position // PAGE_TOKENS + 1
+        return min([round_up(first, CHECKPOINT_PAGES), *(point for point in self.resume_points if point >= first)])
+
+    def num_common_pages(self, other: "Sequence") -> int:
+        """A page's hash covers all before it, so this is a binary search."""
+        num_pages = min(len(self.token_ids), len(other.token_ids)) // PAGE_TOKENS
+        return bisect.bisect(range(num_pages), False, key=lambda index: self.page_hash(index) != other.page_hash(index))
 
     def append(self, token_id: int) -> FinishReason | None:
         if token_id < 0:  # the sampler's mark for logits that are not finite

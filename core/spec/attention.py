@@ -4,7 +4,7 @@ from collections import Counter
 
 from tplocal.core.spec.cache import CacheKind, CacheSpec
 from tplocal.core.spec.layer import Cost, CostContext, KernelKind, MixerSpec
-from tplocal.core.spec.limits import GATHERED_KEYS, MASK_ROWS
+from tplocal.core.spec.limits import GATHERED_KEYS, MASK_ROWS, SPLIT_KV_BYTES
 from tplocal.core.spec.partition import Partitioner
 from tplocal.core.spec.rope import Rope
 from tplocal.core.spec.shard import Dim, LayerShard
@@ -75,7 +75,8 @@ class AttentionSpec(MixerSpec, frozen=True, kw_only=True):
         num_kv_heads = shard[KV_HEADS].size
         copies = 6 if self.output_gate else 4
         per_token = copies * (num_heads + num_kv_heads) * self.head_dim * context.dtype_bytes
-        return Cost(per_token, self._gathered_kv_bytes(num_kv_heads, context) + self._mask_bytes(num_heads, context))
+        reference_bytes = self._gathered_kv_bytes(num_kv_heads, context) + self._mask_bytes(num_heads, context)
+        return Cost(per_token, reference_bytes, SPLIT_KV_BYTES)
 
     def unused_tensor_prefixes(self) -> tuple[str, ...]:
         return () if self.kv_sharing_layer is None else ("self_attn.k_", "self_attn.v_")

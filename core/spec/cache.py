@@ -6,7 +6,7 @@ the same number in every layer of its group, and each layer has its own tensors,
 
 import math
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -23,6 +23,8 @@ PAGE_TOKENS = 16  # vLLM's block size
 PADDING_PAGE = 0
 # Pages are held this long after they leave a window, since the next turn resumes a little before this one's end.
 TRAILING_PAGES = 2
+# Windows and recurrent states are kept once in so many pages, which bounds what an edit far back must read again.
+CHECKPOINT_PAGES = 256
 # Each tensor of a state starts at a multiple of this, which kernels load fastest.
 _STATE_ALIGNMENT_BYTES = 16
 
@@ -30,6 +32,16 @@ _STATE_ALIGNMENT_BYTES = 16
 def max_window_pages(window: int) -> int:
     """The most pages that a decoding sequence holds for its sliding-window layers."""
     return ceil_div(window, PAGE_TOKENS) + 1 + TRAILING_PAGES
+
+
+class Snapshot(NamedTuple):
+    """The forward pass saves the recurrent state after so many of a chunk's tokens, which are fewer than all."""
+
+    num_tokens: int
+    page: int
+
+
+NO_SNAPSHOT = Snapshot(0, PADDING_PAGE)
 
 
 class CacheSpec(Struct, frozen=True):
@@ -52,6 +64,7 @@ class CacheGroup(Struct, frozen=True):
     window: int = 0  # the longest of its layers'
     # Outside the pool. The state after draft token i is page `num_pages + i`, until the step has been verified.
     num_draft_pages: int = 0
+    num_host_pages: int = 0  # in the host cache
 
     @property
     def num_allocated_pages(self) -> int:

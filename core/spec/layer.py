@@ -33,6 +33,7 @@ class Cost(NamedTuple):
 
     scratch_bytes_per_token: int
     fixed_scratch_bytes: int = 0  # in an eager step, whatever its size
+    split_kv_bytes: int = 0  # what the GPU kernels take in place of that, also in a graph
 
 
 class LayerSpec(Struct, frozen=True, kw_only=True, tag=True):

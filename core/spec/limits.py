@@ -1,6 +1,6 @@
 """The limits that the planner sets and that the scheduler and the ranks keep to."""
 
-from tplocal.core.units import MIB
+from tplocal.core.units import GIB, MIB
 
 # Tensors are placed in their arena at multiples of this.
 ALIGNMENT_BYTES = 256
@@ -21,5 +21,12 @@ DEQUANT_BLOCK_WEIGHTS = 2 * MIB
 SPLIT_K_MAX_TOKENS = 256
 # With more, it dequantises this much of the matrix at a time.
 DEQUANT_BLOCK_BYTES = 64 * MIB
+# Prefill attention splits a long history among programs, as far as their partial results fit in this.
+SPLIT_KV_BYTES = 32 * MIB
+# The host cache is copied through so many buffers of this size, and through one on the device.
+BOUNCE_BYTES = 8 * MIB
+BOUNCE_THREADS = 8
+# With less RAM available than this, the host cache gives its own back.
+HOST_CACHE_FLOOR_BYTES = GIB // 2
 # transformers reads a prompt this many tokens at a time.
 TRANSFORMERS_CHUNK_TOKENS = 512

@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from tplocal.core.spec.cache import PAGE_TOKENS, CacheConfig, CacheSpec
+from tplocal.core.spec.cache import PAGE_TOKENS, CacheConfig, CacheKind, CacheSpec
 from tplocal.core.spec.limits import ALIGNMENT_BYTES
 from tplocal.core.spec.model import ModelSpec
 from tplocal.core.spec.quant import QuantWeight
@@ -32,6 +32,8 @@ class Caches:
     # By layer and name. Each is [pages * PAGE_TOKENS, ...] or, for a recurrent state, [pages, ...].
     layers: dict[int, dict[str, Tensor]]
     states: Tensor  # a row has one page of all recurrent layers, so that a snapshot is a single copy
+    # The same memory as int64, for copying whole pages. Each is [pages, tensors, words].
+    pages: dict[CacheKind, list[Tensor]]
 
 
 def allocate(types: Sequence[_TensorType], device: torch.device) -> list[Tensor]:
@@ -81,17 +83,30 @@ def allocate_caches(
     def dtype_of(spec: CacheSpec) -> torch.dtype:
         return getattr(torch, spec.dtype) if spec.dtype else dtype
 
+    # Tensors with equal pages are rows of one block, so that one launch gathers a page from all their layers.
+    alike: dict[tuple[CacheKind, int], list[tuple[int, CacheSpec]]] = {}
+    for index, spec in paged:
+        alike.setdefault((spec.kind, spec.page_bytes(dtype.itemsize)), []).append((index, spec))
     states_type = (num_pages.get("state", 0), sum(state_bytes) // 4), torch.float32
-    paged_types = [((num_pages[spec.kind] * PAGE_TOKENS, *spec.shape), dtype_of(spec)) for _, spec in paged]
-    states, *paged_tensors = allocate([states_type, *paged_types], device)
+    block_types = [
+        ((len(members), round_up(num_pages[kind] * page_bytes, ALIGNMENT_BYTES)), torch.uint8)
+        for (kind, page_bytes), members in alike.items()
+    ]
+    states, *blocks = allocate([states_type, *block_types], device)
 
     layers: dict[int, dict[str, Tensor]] = {index: {} for index in shard.layer_range}
-    for (index, spec), tensor in zip(paged, paged_tensors, strict=True):
-        layers[index][spec.name] = tensor
+    pages: dict[CacheKind, list[Tensor]] = {kind: [] for kind in num_pages}
+    if recurrent:
+        pages["state"].append(states.view(torch.int64)[:, None])
+    for ((kind, page_bytes), members), block in zip(alike.items(), blocks, strict=True):
+        rows = block[:, : num_pages[kind] * page_bytes]
+        pages[kind].append(rows.view(torch.int64).unflatten(1, (num_pages[kind], -1)).transpose(0, 1))
+        for (index, spec), row in zip(members, rows, strict=True):
+            layers[index][spec.name] = row.view(dtype_of(spec)).view(num_pages[kind] * PAGE_TOKENS, *spec.shape)
     for (index, spec), offset in zip(recurrent, accumulate(state_bytes, initial=0), strict=False):
         columns = states[:, offset // 4 :].view(dtype_of(spec))
         layers[index][spec.name] = columns[:, : math.prod(spec.shape)].unflatten(1, spec.shape)
     for index, layer, _ in model.layers_of(shard):
         if (source := layer.mixer.kv_sharing_layer) is not None:
             layers[index] = layers[source]
-    return Caches(layers, states)
+    return Caches(layers, states, pages)

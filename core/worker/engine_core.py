@@ -11,14 +11,23 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from tplocal.core.protocol.channel import Channel
+from tplocal.core.protocol.host_cache import HostTransfer, SetHostIndex
 from tplocal.core.protocol.reports import EngineOutputs, Measured, RequestOutput, SampledToken
-from tplocal.core.protocol.requests import Abort, EngineCommand, GrammarBitmask, Measure, Request, TokenizerSize
+from tplocal.core.protocol.requests import (
+    Abort,
+    EngineCommand,
+    EvictPrefixes,
+    GrammarBitmask,
+    Measure,
+    Request,
+    TokenizerSize,
+)
 from tplocal.core.protocol.steps import SchedulerOutput, WorkerCommand
 from tplocal.core.scheduler.scheduler import ScheduledBatch, Scheduler
 from tplocal.core.scheduler.sequence import Sequence
 from tplocal.core.worker.interface import BaseWorker
 from tplocal.core.worker.sampler import PendingLogprobs, SamplingRow
-from tplocal.core.worker.step_tracker import StepTracker
+from tplocal.core.worker.step_tracker import StepTimer, StepTracker
 
 # The launcher usually knows within this time what a grammar allows next. A slower one sits out a step.
 _GRAMMAR_SECONDS = 0.003
@@ -32,6 +41,8 @@ def worker_loop(worker: BaseWorker, launcher: Channel[EngineCommand], engine_cor
         command = engine_core.receive()
         if isinstance(command, Measure):
             launcher.send(Measured(worker.measure(command)))
+        elif isinstance(command, HostTransfer):
+            worker.transfer(command)
         else:
             steps.start_step()
             worker.runner.execute_model(command)
@@ -50,6 +61,7 @@ class _InFlight:
     # Each for a sequence's prompt, from a position on.
     prompt_logprobs: list[tuple[Sequence, int, PendingLogprobs]] = field(default_factory=list)
     done: torch.cuda.Event | None = None
+    timer: StepTimer | None = None
 
 
 class EngineCore:
@@ -76,6 +88,7 @@ class EngineCore:
 
     def step(self) -> bool:
         """Schedule, run, record. False if there was nothing to do."""
+        self._transfer(self._scheduler.take_stores())
         batch = self._scheduler.schedule()
         started = self._run(batch) if batch else None
         self._flush_deferred_outputs()
@@ -99,6 +112,10 @@ class EngineCore:
                 self._scheduler.abort_request(request_id)
             case TokenizerSize(num_tokens):
                 self._worker.sampler.tokenizer_size = num_tokens
+            case SetHostIndex(entries):
+                self._scheduler.set_host_index(entries)
+            case EvictPrefixes():
+                self._scheduler.evict_prefixes()
             case Measure():
                 self._broadcast(command)
                 self._launcher.send(Measured(self._worker.measure(command)))
@@ -107,10 +124,16 @@ class EngineCore:
         for rank in self._other_ranks:
             rank.send(command)
 
+    def _transfer(self, command: HostTransfer | None) -> None:
+        if command:
+            self._broadcast(command)
+            self._worker.transfer(command)
+
     def _run(self, batch: ScheduledBatch) -> _InFlight:
         """Propose, forward, sample. On a GPU this only queues the work."""
         worker = self._worker
         self._steps.start_step()
+        self._transfer(batch.loads)
         step = batch.scheduler_output
         if batch.num_draft_tokens:
             step = step.with_draft_tokens(worker.proposer.propose(step, batch.sampling_seqs[0], batch.num_draft_tokens))
@@ -120,6 +143,7 @@ class EngineCore:
                 worker.sampler.reset_slot(sequence.slot, sequence.token_ids, len(sequence.request.prompt))
 
         in_flight = _InFlight(batch, step.draft_token_ids)
+        in_flight.timer = StepTimer(worker.communicator.device) if batch.timed else None
         logits = worker.runner.execute_model(step, partial(self._queue_prompt_logprobs, in_flight))
         token_ids = None if logits is None else self._sample(in_flight, step, logits)
         del logits  # before a draft model needs the memory
@@ -127,6 +151,8 @@ class EngineCore:
         self._steps.end_step(in_flight.done)
         if not step.draft_token_ids:
             worker.proposer.observe(step, token_ids)
+        if in_flight.timer:
+            in_flight.timer.mark()
         return in_flight
 
     def _sample(self, in_flight: _InFlight, step: SchedulerOutput, logits: Tensor) -> Tensor:
@@ -160,7 +186,9 @@ class EngineCore:
         return previous
 
     def _record(self, finished: _InFlight) -> list[RequestOutput]:
-        return self._scheduler.record(finished.batch, self._read_back(finished), finished.draft_token_ids)
+        sampled = self._read_back(finished)
+        seconds = finished.timer.seconds() if finished.timer else 0
+        return self._scheduler.record(finished.batch, sampled, finished.draft_token_ids, seconds)
 
     def _publish(self, outputs: list[RequestOutput], *, verified: bool) -> None:
         stats = replace(self._scheduler.stats(), cuda_graph_replays=self._worker.runner.num_graph_replays)

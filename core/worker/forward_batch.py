@@ -1,15 +1,17 @@
 """Turn a step into tensors on the device, without ever waiting for the device."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tplocal.core.protocol.config import SchedulerConfig
 from tplocal.core.protocol.steps import ScheduledSequence
-from tplocal.core.spec.cache import PADDING_PAGE, CacheKind
+from tplocal.core.spec.cache import NO_SNAPSHOT, PADDING_PAGE, CacheKind
 from tplocal.core.units import round_up
 from tplocal.core.worker.kernels.metadata import AttentionMetadata, QuerySpan
 
@@ -28,8 +30,15 @@ class HostDeviceCopier:
         # torch keeps a pinned buffer alive until the copy that reads it has run.
         return torch.tensor(values, dtype=dtype, pin_memory=self.pinned_memory).to(self.device, non_blocking=True)
 
-    def copy_into(self, target: Tensor, values: Sequence[object]) -> None:
-        target.copy_(torch.tensor(values, dtype=target.dtype, pin_memory=self.pinned_memory), non_blocking=True)
+    def copy_into(self, target: Tensor, values: Sequence[int]) -> None:
+        """int32 only. `array` converts a long list several times as fast as torch does."""
+        host = torch.frombuffer(array("i", values), dtype=torch.int32)
+        target.copy_(host.pin_memory() if self.pinned_memory else host, non_blocking=True)
+
+    def ints_to_device(self, values: Sequence[int]) -> Tensor:
+        target = torch.empty(len(values), dtype=torch.int32, device=self.device)
+        self.copy_into(target, values)
+        return target
 
     def bytes_to_device(self, data: bytes) -> Tensor:
         host = torch.frombuffer(bytearray(data), dtype=torch.uint8)
@@ -40,16 +49,33 @@ class HostDeviceCopier:
         return tensor.to("cpu", non_blocking=self.pinned_memory)
 
 
+class BatchShape(NamedTuple):
+    """All that the launches of a forward pass depend on. The rest they read from the device."""
+
+    num_tokens: int
+    num_decode_tokens: int  # draft tokens included
+    num_draft_tokens: int = 0
+    num_chunks: int = 0
+    max_query_len: int = 0
+
+    @classmethod
+    def of(cls, sequences: list[ScheduledSequence]) -> "BatchShape":
+        num_tokens = sum(sequence.num_tokens for sequence in sequences)
+        chunks = [sequence.num_tokens for sequence in sequences if not sequence.is_decode]
+        num_draft_tokens = len(sequences[0].draft_token_ids)
+        return cls(num_tokens, num_tokens - sum(chunks), num_draft_tokens, len(chunks), max(chunks, default=0))
+
+
 @dataclass(frozen=True)
 class ForwardBatch:
     """One form for decode, verify and prefill: the tokens of all sequences, flattened. All tensors are int32."""
 
-    buffer: Tensor  # the next three are its rows, so that one copy refills a CUDA graph's inputs
+    shape: BatchShape
+    buffer: Tensor  # what changes from step to step is a view of it, so that one copy refills a CUDA graph's inputs
     input_ids: Tensor  # may hold LAST_SAMPLED
     positions: Tensor
     slots: Tensor  # of each token's sequence: its row of the block tables, and not a place in the KV cache
     metadata: dict[CacheKind, AttentionMetadata]  # for each cache group, with its block table
-    logits_indices: Tensor | None  # the tokens after which one is sampled; None for all
 
 
 class BatchBuilder:
@@ -71,55 +97,74 @@ class BatchBuilder:
     def update_block_table(self, kind: CacheKind, new_pages: list[tuple[int, int, int]]) -> None:
         if new_pages:
             table = self._block_tables[kind]
-            entries = [(slot * table.shape[1] + index, page) for slot, index, page in new_pages]
-            indices, pages = self._copier.to_device(entries).unbind(1)
-            table.view(-1).index_copy_(0, indices.long(), pages)
+            slots, indices, pages = self._copier.ints_to_device(list(chain.from_iterable(new_pages))).view(-1, 3).T
+            table.view(-1).index_copy_(0, (slots * table.shape[1] + indices).long(), pages)
 
-    def build(self, sequences: list[ScheduledSequence]) -> ForwardBatch:
-        num_decode_tokens = sum(sequence.num_tokens for sequence in sequences if sequence.is_decode)
-        prefill_lens = [sequence.num_tokens for sequence in sequences if not sequence.is_decode]
-        cu_seqlens_q = list(accumulate(prefill_lens, initial=num_decode_tokens))
-        buffer = self._copier.to_device(_buffer_rows(sequences))
-        input_ids, positions, slots = buffer[:, : cu_seqlens_q[-1]]
-        cu_seqlens_q_on_device = self._copier.to_device(cu_seqlens_q)
-        queries = [QuerySpan(sequence.slot, sequence.start, sequence.num_tokens) for sequence in sequences]
+    def build(self, sequences: list[ScheduledSequence], shape: BatchShape | None = None) -> ForwardBatch:
+        """A given `shape` is filled up with padding tokens and empty chunks. Decodes that it has no place for become
+        chunks of one token.
+        """
+        shape = shape or BatchShape.of(sequences)
+        parts = self._buffer_parts(sequences, shape)
+        buffer = self._copier.ints_to_device(_joined(parts))
+        padded = buffer.split([round_up(len(part), _ALIGNED_INTS) for part in parts])
+        input_ids, positions, slots, cu_seqlens_q, snapshots = (
+            tensor[: len(part)] for tensor, part in zip(padded, parts, strict=True)
+        )
+        queries = [QuerySpan(each.slot, each.start, each.num_tokens, each.snapshot) for each in sequences]
         metadata = {
             group.kind: AttentionMetadata(
                 positions=positions,
                 slots=slots,
                 block_table=self._block_tables[group.kind],
-                num_decode_tokens=num_decode_tokens,
-                num_draft_tokens=len(sequences[0].draft_token_ids),
+                num_decode_tokens=shape.num_decode_tokens,
+                num_draft_tokens=shape.num_draft_tokens,
                 first_draft_state=group.num_pages,
-                cu_seqlens_q=cu_seqlens_q_on_device,
-                max_query_len=max(prefill_lens, default=0),
+                cu_seqlens_q=cu_seqlens_q,
+                snapshots=snapshots,
+                max_query_len=shape.max_query_len,
                 queries=queries,
             )
             for group in self._groups
         }
-        sampled = _logits_indices(sequences)
-        logits_indices = None if len(sampled) == len(input_ids) else self._copier.to_device(sampled)
-        return ForwardBatch(buffer, input_ids, positions, slots, metadata, logits_indices)
+        return ForwardBatch(shape, buffer, input_ids, positions, slots, metadata)
 
     def refill(self, batch: ForwardBatch, sequences: list[ScheduledSequence]) -> None:
-        """With decodes of the shape that it was built for."""
-        self._copier.copy_into(batch.buffer, _buffer_rows(sequences))
+        self._copier.copy_into(batch.buffer, _joined(self._buffer_parts(sequences, batch.shape)))
+
+    def _buffer_parts(self, sequences: list[ScheduledSequence], shape: BatchShape) -> list[list[int]]:
+        input_ids: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        cu_seqlens_q = [shape.num_decode_tokens]
+        snapshots: list[int] = []
+        for sequence in sequences:
+            input_ids += sequence.token_ids + sequence.draft_token_ids
+            positions += range(sequence.start, sequence.start + sequence.num_tokens)
+            slots += [sequence.slot] * sequence.num_tokens
+            if len(input_ids) > shape.num_decode_tokens:
+                cu_seqlens_q.append(len(input_ids))
+                snapshots += sequence.snapshot
+        num_padding = shape.num_tokens - len(input_ids)
+        num_empty_chunks = shape.num_chunks + 1 - len(cu_seqlens_q)
+        return [
+            input_ids + [0] * num_padding,
+            positions + [0] * num_padding,
+            slots + [self._padding_slot] * num_padding,
+            cu_seqlens_q + cu_seqlens_q[-1:] * num_empty_chunks,
+            snapshots + list(NO_SNAPSHOT) * num_empty_chunks,
+        ]
 
 
-def _buffer_rows(sequences: list[ScheduledSequence]) -> list[list[int]]:
-    input_ids: list[int] = []
-    positions: list[int] = []
-    slots: list[int] = []
-    for sequence in sequences:
-        num_tokens = sequence.num_tokens
-        input_ids += sequence.token_ids + sequence.draft_token_ids
-        positions += range(sequence.start, sequence.start + num_tokens)
-        slots += [sequence.slot] * num_tokens
-    spare = [0] * (round_up(len(input_ids), _ALIGNED_INTS) - len(input_ids))
-    return [input_ids + spare, positions + spare, slots + spare]
+def _joined(parts: list[list[int]]) -> list[int]:
+    values: list[int] = []
+    for part in parts:
+        values += part + [0] * (-len(part) % _ALIGNED_INTS)
+    return values
 
 
-def _logits_indices(sequences: list[ScheduledSequence]) -> list[int]:
+def logits_indices(sequences: list[ScheduledSequence]) -> list[int]:
+    """The tokens after which one is sampled."""
     indices: list[int] = []
     for sequence, end in zip(sequences, accumulate(each.num_tokens for each in sequences), strict=True):
         if sequence.samples:

@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from tplocal.core.protocol.config import SchedulerConfig
+from tplocal.core.protocol.host_cache import HostTransfer
 from tplocal.core.protocol.requests import Measure
 from tplocal.core.protocol.steps import SchedulerOutput
 from tplocal.core.settings import Dtype
@@ -41,5 +42,7 @@ class BaseWorker(Protocol):
 
     @property
     def runner(self) -> BaseModelRunner: ...
+
+    def transfer(self, command: HostTransfer) -> None: ...
 
     def measure(self, command: Measure) -> float: ...

@@ -11,9 +11,9 @@ from tplocal.core.protocol.config import WorkerConfig
 from tplocal.core.protocol.steps import LAST_SAMPLED, CacheUpdate, ScheduledSequence, SchedulerOutput
 from tplocal.core.spec.cache import PAGE_TOKENS, CacheKind
 from tplocal.core.worker.arena import Weights, allocate_caches
-from tplocal.core.worker.cuda_graphs import DecodeGraphs
+from tplocal.core.worker.cuda_graphs import GraphSet, decode_shapes, prefill_shapes
 from tplocal.core.worker.distributed.communicator import Communicator
-from tplocal.core.worker.forward_batch import BatchBuilder, ForwardBatch, HostDeviceCopier
+from tplocal.core.worker.forward_batch import BatchBuilder, ForwardBatch, HostDeviceCopier, logits_indices
 from tplocal.core.worker.interface import PromptLogitsHandler
 from tplocal.core.worker.kernels.interface import Kernels
 from tplocal.core.worker.layers.base import LayerContext
@@ -37,43 +37,50 @@ class ModelRunner:
         self._communicator = communicator
         self._copier = copier
         device = communicator.device
-        self._caches = allocate_caches(worker_config.model, worker_config.shard, config.cache, self._dtype, device)
+        self.caches = allocate_caches(worker_config.model, worker_config.shard, config.cache, self._dtype, device)
         context = LayerContext(weights, kernels, communicator, config.max_model_len)
-        self._decoder = Decoder(context, worker_config.model, worker_config.shard, self._caches.layers)
+        self._decoder = Decoder(context, worker_config.model, worker_config.shard, self.caches.layers)
         self._builder = BatchBuilder(config, copier)
         self._last_sampled = torch.zeros(config.max_num_seqs + 1, dtype=torch.int32, device=device)  # by slot
-        self._graphs: DecodeGraphs | None = None
+        self._decode_graphs = GraphSet(self._builder, self._forward_to_logits, communicator)
+        # These end before the LM head, which most of their tokens do not need.
+        self._prefill_graphs = GraphSet(self._builder, self.forward, communicator)
         self.num_graph_replays = 0
 
     @property
     def num_graphs(self) -> int:
-        return len(self._graphs) if self._graphs else 0
+        return len(self._decode_graphs) + len(self._prefill_graphs)
 
     def execute_model(
         self, step: SchedulerOutput, on_prompt_logits: PromptLogitsHandler | None = None
     ) -> Tensor | None:
         self.update_caches(step.cache_updates)
-        if self._graphs and all(sequence.is_decode and sequence.samples for sequence in step.sequences):
+        all_decode = all(sequence.is_decode and sequence.samples for sequence in step.sequences)
+        if all_decode and (logits := self._decode_graphs.replay(step.sequences)) is not None:
             self.num_graph_replays += 1
-            return self._graphs.replay(step.sequences)
+            return logits
 
-        batch = self._builder.build(step.sequences)
-        hidden_states = self.forward(batch, None if self._decoder.is_first_stage else self._recv(batch))
+        hidden_states = self._prefill_graphs.replay(step.sequences)
+        if hidden_states is None:
+            batch = self._builder.build(step.sequences)
+            hidden_states = self.forward(batch, None if self._decoder.is_first_stage else self._recv(batch))
+        else:
+            self.num_graph_replays += 1
         if not self._decoder.is_last_stage:
             self._communicator.send(hidden_states)
             return None
         self._compute_prompt_logits(step.sequences, hidden_states, on_prompt_logits)
-        if not any(sequence.samples for sequence in step.sequences):
+        if not (indices := logits_indices(step.sequences)):
             return None
-        if batch.logits_indices is not None:
-            hidden_states = hidden_states.index_select(0, batch.logits_indices)
+        if len(indices) < len(hidden_states):
+            hidden_states = hidden_states.index_select(0, self._copier.to_device(indices))
         return self.compute_logits(hidden_states)
 
     def update_caches(self, cache_updates: dict[CacheKind, CacheUpdate]) -> None:
         for kind, update in cache_updates.items():
             self._builder.update_block_table(kind, update.new_pages)
             for source, target in update.copies:
-                self._caches.states[target] = self._caches.states[source]
+                self.caches.states[target] = self.caches.states[source]
 
     def forward(self, batch: ForwardBatch, hidden_states: Tensor | None = None) -> Tensor:
         """This stage's layers. The first stage starts from the tokens, and a later one from `hidden_states`."""
@@ -99,14 +106,9 @@ class ModelRunner:
 
     def capture_graphs(self, draft_lengths: tuple[int, ...], on_captured: Callable[[], None]) -> None:
         """Only for a single stage."""
-        self._graphs = DecodeGraphs(
-            self._builder, lambda batch: self.compute_logits(self.forward(batch)), self._communicator
-        )
-        shapes = [(batch_size, 0) for batch_size in self._config.cuda_graph_batch_sizes]
-        shapes += [(1, num_draft_tokens) for num_draft_tokens in draft_lengths]
-        for batch_size, num_draft_tokens in sorted(shapes, key=sum, reverse=True):
-            self._graphs.capture(batch_size, num_draft_tokens)
-            on_captured()
+        pool = torch.cuda.graph_pool_handle()
+        self._prefill_graphs.capture(prefill_shapes(self._config), pool, on_captured)
+        self._decode_graphs.capture(decode_shapes(self._config, draft_lengths), pool, on_captured)
 
     def dummy_step(self, num_tokens: int, num_seqs: int = 1) -> SchedulerOutput:
         """Decodes and one prefill, which touch no real sequence."""
@@ -118,6 +120,9 @@ class ModelRunner:
         """Of a fixed prompt that fits the padding page. Only for a single stage."""
         prompt = replace(self._builder.padding(), token_ids=list(range(min(PAGE_TOKENS, self._config.max_model_len))))
         return self.forward(self._builder.build([prompt]))
+
+    def _forward_to_logits(self, batch: ForwardBatch) -> Tensor:
+        return self.compute_logits(self.forward(batch))
 
     def _recv(self, batch: ForwardBatch) -> Tensor:
         shape = (len(batch.input_ids), self._decoder.stage_width)

@@ -61,3 +61,25 @@ class StepTracker:
         # Only within a step: between steps the stream may be capturing, and a query would spoil that.
         card_busy = num_finished < num_started and self._stream is not None and not self._stream.query()
         return StepProgress(num_started, num_finished, card_busy)
+
+
+class StepTimer:
+    """How long a step holds the device. The host's clock would count the steps that are queued before it as well."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._events: list[torch.cuda.Event] = []
+        self._times: list[float] = []
+        self.mark()
+
+    def mark(self) -> None:
+        """The step's end, once its work is queued."""
+        if self._stream:
+            self._events.append(self._stream.record_event(torch.cuda.Event(enable_timing=True)))
+        self._times.append(time.perf_counter())
+
+    def seconds(self) -> float:
+        if not self._events:
+            return self._times[-1] - self._times[0]
+        self._events[-1].synchronize()
+        return float(self._events[0].elapsed_time(self._events[-1])) / 1000

@@ -18,6 +18,7 @@ from torch import Tensor
 from tplocal.core.checkpoint.matching import MISMATCH_REMEDY
 from tplocal.core.errors import InputError, MachineError
 from tplocal.core.protocol.config import TransformersWorkerConfig
+from tplocal.core.protocol.host_cache import HostTransfer
 from tplocal.core.protocol.reports import Progress, Report, WorkerFacts
 from tplocal.core.protocol.requests import Measure
 from tplocal.core.protocol.steps import SchedulerOutput
@@ -153,6 +154,9 @@ class TransformersWorker:
             worker_config.scheduler_config.max_num_seqs, width, HostDeviceCopier(device, pinned_memory=False), reference
         )
         report(WorkerFacts(kernels="transformers"))
+
+    def transfer(self, command: HostTransfer) -> None:
+        """Never asked, since the plan has no host cache."""
 
     def measure(self, command: Measure) -> float:
         raise InputError("Only the native families can be benchmarked.")

@@ -7,6 +7,7 @@ from itertools import count
 import torch
 
 from tplocal.core.protocol.config import WorkerConfig
+from tplocal.core.protocol.host_cache import HostTransfer
 from tplocal.core.protocol.reports import Progress, Report, WorkerFacts
 from tplocal.core.protocol.requests import Measure
 from tplocal.core.protocol.sampling_params import SamplingParams
@@ -17,6 +18,7 @@ from tplocal.core.worker.arena import Weights, allocate_weights
 from tplocal.core.worker.distributed import checks
 from tplocal.core.worker.distributed.communicator import Communicator, TorchCommunicator
 from tplocal.core.worker.forward_batch import HostDeviceCopier
+from tplocal.core.worker.host_cache import HostCache
 from tplocal.core.worker.kernel_choice import choose_kernels, naming_failed_kernel
 from tplocal.core.worker.kernels import reference
 from tplocal.core.worker.loader.load import load_weights
@@ -83,6 +85,11 @@ class Worker:
             draft_runner = ModelRunner(draft_config, draft_weights, kernels, Communicator(device), copier)
             self._draft_model = DraftModelProposer(config, draft_runner, self.sampler, self.communicator)
         self.proposer: Proposer = self._draft_model or NgramProposer()
+        self._host_cache = None
+        if config.host_cache_fd is not None:
+            runners = [self.runner, self._draft_model.runner] if self._draft_model else [self.runner]
+            caches = [runner.caches for runner in runners]
+            self._host_cache = HostCache(config.host_cache_fd, self.scheduler_config.cache, caches, copier)
         if device.type == "cuda":
             with naming_failed_kernel():
                 self._warm_up(capture_graphs=not eager)
@@ -95,6 +102,10 @@ class Worker:
                 all_reduce_seconds=all_reduce_seconds,
             )
         )
+
+    def transfer(self, command: HostTransfer) -> None:
+        assert self._host_cache  # the scheduler uses the host cache only when the launcher says that there is one
+        self._host_cache.run(command)
 
     def measure(self, command: Measure) -> float:
         if command.disagreement:
@@ -134,7 +145,7 @@ class Worker:
         captures = [(self.runner, config.draft_lengths)] if capture_graphs else []
         if capture_graphs and self._draft_model:
             captures.append((self._draft_model.runner, ()))
-        total = len(steps) + sum(len(config.cuda_graph_batch_sizes) + len(lengths) for _, lengths in captures)
+        total = len(steps) + sum(config.num_cuda_graphs + len(lengths) for _, lengths in captures)
         done = count(1)
 
         def advance() -> None:
@@ -149,6 +160,8 @@ class Worker:
         for step, sampling, num_draft_tokens in steps:
             self._dummy_run(step, sampling, num_draft_tokens)
             advance()
+        if self._host_cache:
+            self._host_cache.warm_up()
         self.runner.num_graph_replays = 0
 
     def _dummy_steps(self) -> list[tuple[SchedulerOutput, SamplingParams, int]]:

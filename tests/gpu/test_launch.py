@@ -11,10 +11,13 @@ import tplocal
 from support.checkpoints import TINY, save_tiny
 from support.recent_families import TEXT_CONFIGS
 from support.reference import (
+    FLOAT32_TOLERANCE,
     assert_matches_in_16_bits,
     assert_matches_in_float32,
     assert_matches_under_pressure,
+    load_reference,
     random_prompt,
+    reference_logprobs,
 )
 from tplocal.app.instance.instance import Instance
 from tplocal.core.settings import Settings
@@ -56,6 +59,23 @@ def test_preemption_under_cuda_graphs(tiny, family):
     with launch(tiny(family), 1, "float32", context=96, cache=160) as model:
         assert_matches_under_pressure(model, tiny(family))
         assert model._session.engine_client.stats.preemptions > 0
+
+
+@pytest.mark.parametrize(("family", "tp"), [("llama", 3), ("gemma3", 2), ("qwen3_5", 1), ("qwen3_5_moe", 2)])
+def test_prefill_graphs_under_mixed_load_and_restoring(tiny, family, tp):
+    """Chunks of every graph's size join running answers, first read and then restored from the host."""
+    reference = load_reference(tiny(family))
+    sampling = {"temperature": 0, "logprobs": 0, "ignore_eos": True, "max_tokens": 24}
+    prompts = [random_prompt(length, length) for length in (3, 900, 17, 60, 130, 200, 310, 500)]
+    with launch(tiny(family), tp, "float32", context=1024, cache=2048) as model:
+        for restored in (False, True):
+            answers = [each.wait() for each in [model.complete(prompt, **sampling) for prompt in prompts]]
+            for prompt, answer in zip(prompts, answers, strict=True):
+                expected = reference_logprobs(reference, prompt, answer.tokens)[range(24), answer.tokens]
+                logprobs = [each.logprob for each in answer.choices]
+                assert logprobs == pytest.approx(expected.tolist(), abs=FLOAT32_TOLERANCE)
+            assert (answers[1].cached_tokens > 860) == restored
+            model._session.engine_client.evict_prefixes()
 
 
 @pytest.mark.parametrize(("tp", "dtype"), [(1, "bfloat16"), (3, "bfloat16"), (1, "float16")])

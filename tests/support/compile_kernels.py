@@ -57,6 +57,9 @@ def attention_cases():
         params = AttentionParams(1.0, **{"slopes" if head_dim == 256 else "sinks": torch.ones(8)})
         gpu.rope_and_cache(heads_of(qkv, cache), metadata, cache, rope, norms)
         gpu.attend(qkv[:, :8], metadata, cache, params, qkv[:, :8] if head_dim == 256 else None)
+    yield "a long history"
+    qkv, metadata, cache, _, _ = attention_case(6, 1, 256, torch.bfloat16, "cpu", [(2000, 30), (0, 2)])
+    gpu.attend(qkv[:, :6], metadata, cache, AttentionParams(1.0), qkv[:, :6])
     yield "drafts"
     qkv, metadata, cache, _, _ = attention_case(8, 1, 128, torch.bfloat16, "cpu", [(70, 8)])
     gpu.attend(qkv[:, :8], metadata, cache, AttentionParams(1.0))

@@ -6,7 +6,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from tplocal.core.spec.cache import PAGE_TOKENS
+from tplocal.core.spec.cache import PAGE_TOKENS, Snapshot
 from tplocal.core.spec.quant import TILE_ROWS
 from tplocal.core.spec.rope import Rope
 from tplocal.core.units import ceil_div
@@ -92,11 +92,14 @@ def heads_of(qkv, cache, step=1):
 
 
 def _metadata(spans, device, block_table):
-    """A lone span is a token and draft tokens after it."""
+    """A lone span is a token and draft tokens after it. A third number asks for a snapshot after so many tokens."""
     torch.manual_seed(0)
-    queries = [QuerySpan(slot, *span) for slot, span in enumerate(spans)]
+    queries = [
+        QuerySpan(slot, start, length, *(Snapshot(each, len(spans) + 1 + slot) for each in snapshot))
+        for slot, (start, length, *snapshot) in enumerate(spans)
+    ]
     num_draft_tokens = spans[0][1] - 1 if len(spans) == 1 else 0
-    chunks = [length for _, length in spans if length > 1 + num_draft_tokens]
+    chunks = [query for query in queries if query.length > 1 + num_draft_tokens]
     num_decode_tokens = len(spans) - len(chunks) + num_draft_tokens
 
     def ints(values):
@@ -109,8 +112,9 @@ def _metadata(spans, device, block_table):
         num_decode_tokens=num_decode_tokens,
         num_draft_tokens=num_draft_tokens,
         first_draft_state=len(spans) + 1,
-        cu_seqlens_q=ints(list(accumulate(chunks, initial=num_decode_tokens))),
-        max_query_len=max(chunks, default=0),
+        cu_seqlens_q=ints(list(accumulate((chunk.length for chunk in chunks), initial=num_decode_tokens))),
+        snapshots=ints([chunk.snapshot for chunk in chunks]),
+        max_query_len=max((chunk.length for chunk in chunks), default=0),
         queries=queries,
     )
 
@@ -128,9 +132,8 @@ def delta_case(key_heads, heads, key_dim, value_dim, dtype, device, spans):
     rows = len(metadata.positions)
     qkvz = torch.randn(rows, conv_dim + heads * value_dim)
     qkvz[:, key_heads * key_dim : 2 * key_heads * key_dim] += 4
-    states = torch.randn(len(spans) + 1 + metadata.num_draft_tokens, heads * key_dim * value_dim + 4 * conv_dim).to(
-        device
-    )
+    num_states = 2 * len(spans) + 1 + metadata.num_draft_tokens
+    states = torch.randn(num_states, heads * key_dim * value_dim + 4 * conv_dim).to(device)
     ssm_state, conv_state = states.tensor_split([-4 * conv_dim], dim=1)
     state = RecurrentState(ssm_state.unflatten(1, (heads, key_dim, -1)), conv_state.unflatten(1, (4, -1)))
     for query, index in zip(metadata.queries, metadata.state_indices, strict=True):

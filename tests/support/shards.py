@@ -3,7 +3,9 @@
 A launch takes seconds a rank, nearly all of it importing torch. This is for tests with many cases.
 """
 
+import os
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -21,6 +23,7 @@ from tplocal.core.settings import parse_settings
 from tplocal.core.worker.arena import allocate_weights
 from tplocal.core.worker.distributed.communicator import Communicator
 from tplocal.core.worker.forward_batch import HostDeviceCopier
+from tplocal.core.worker.host_cache import HostCache
 from tplocal.core.worker.kernels import gpu, reference
 from tplocal.core.worker.loader.load import load_weights
 from tplocal.core.worker.model_runner import ModelRunner
@@ -53,7 +56,7 @@ class _Threads(Communicator):
 
 
 def cpu_plan(folder, **options):
-    settings = parse_settings({"gpus": "cpu", "context": 512, "dtype": "float32", **options})
+    settings = parse_settings({"gpus": "cpu", "context": 512, "dtype": "float32", "host_cache": "off", **options})
     return make_plan(resolve(str(folder)), discover(), settings)
 
 
@@ -92,13 +95,28 @@ class ThreadedModel:
     def __init__(self, plan, device="cpu"):
         device, tp = torch.device(device), plan.parallel.tp
         self._meeting, self._turn, parts = threading.Barrier(tp), threading.Lock(), [None] * tp
+        copier = HostDeviceCopier(device, pinned_memory=device.type == "cuda")
         self.proposer = NgramProposer()
         self.scheduler, self._answers, self._runners = Scheduler(plan.parallel.scheduler_config), [], []
         for rank in range(tp):
             worker_config, weights = loaded(plan, rank, device)
             group = _Threads(rank, device, self._meeting, parts, self._turn)
             kernels = gpu if device.type == "cuda" else reference
-            self._runners.append(ModelRunner(worker_config, weights, kernels, group, HostDeviceCopier(device, False)))
+            self._runners.append(ModelRunner(worker_config, weights, kernels, group, copier))
+        self.host_fds = [os.memfd_create("test") for _ in range(tp if plan.parallel.host_cache_bytes else 0)]
+        self._host_caches = []
+        for fd, runner in zip(self.host_fds, self._runners, strict=False):
+            weakref.finalize(self, os.close, fd)
+            self._host_caches.append(HostCache(fd, plan.parallel.scheduler_config.cache, [runner.caches], copier))
+            self.scheduler.set_host_index({})
+
+    def _transfer(self, command):
+        for host_cache in self._host_caches if command else []:
+            host_cache.run(command)
+
+    def evict_prefixes(self):
+        self._transfer(self.scheduler.take_stores())
+        self.scheduler.evict_prefixes()
 
     def run(self, step, score=None):
         def on(runner):
@@ -121,7 +139,9 @@ class ThreadedModel:
         return self._answers[-1]
 
     def _advance(self):
+        self._transfer(self.scheduler.take_stores())
         batch = self.scheduler.schedule()
+        self._transfer(batch.loads)
         step = with_drafts(batch, self.proposer)
         logits = self.run(step)
         rows = [] if logits is None else logits.float().log_softmax(1).cpu()

@@ -10,7 +10,7 @@ from tplocal.app.cli.options import GivenOptions, JsonFlag, OptionalModelArgumen
 from tplocal.core.errors import MachineError
 
 _REPORT_LOG_LINES = 60
-_ALL_HELP = "Also a long context, 32 streams, a long prompt, speculation and HTTP."
+_ALL_HELP = "Also a long context, 32 streams, short and long prompts, an agent's steps, speculation and HTTP."
 
 
 @with_options

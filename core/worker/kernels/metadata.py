@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tplocal.core.spec.cache import PAGE_TOKENS
+from tplocal.core.spec.cache import NO_SNAPSHOT, PAGE_TOKENS, Snapshot
 
 
 class QuerySpan(NamedTuple):
@@ -17,11 +17,15 @@ class QuerySpan(NamedTuple):
     slot: int
     start: int
     length: int
+    snapshot: Snapshot = NO_SNAPSHOT
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionMetadata:
-    """Decode tokens come first, and prefill chunks after them. All tensors are int32."""
+    """Decode tokens come first, and prefill chunks after them. All tensors are int32.
+
+    In a CUDA graph, the last chunks may be empty, and padding tokens follow them. Those rows of an output are garbage.
+    """
 
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens]: each token's row of the block table
@@ -31,7 +35,8 @@ class AttentionMetadata:
     num_draft_tokens: int  # with any, the step is one sequence: a token, and so many draft tokens after it
     first_draft_state: int  # the recurrent state after draft token i is page `first_draft_state + i`
     cu_seqlens_q: Tensor  # prefill chunk i has the tokens from cu_seqlens_q[i] up to cu_seqlens_q[i + 1]
-    max_query_len: int  # of the prefill chunks
+    snapshots: Tensor  # [chunks, 2]: each chunk's `Snapshot`
+    max_query_len: int  # no prefill chunk is longer
     queries: Sequence[QuerySpan]  # read by the reference kernels only, so a CUDA graph does not depend on it
 
     @cached_property

@@ -47,3 +47,9 @@ def test_an_answer_without_reasoning_is_left_alone(client, budget):
 def test_a_schema_follows_the_closed_reasoning(client):
     _, text = answer(client, thinking_budget=7, json_schema={"enum": [{"ok": True}]})
     assert json.loads(text) == {"ok": True}
+
+
+def test_a_strict_tool_that_is_only_offered_leaves_the_stop_tokens_in_force(client):
+    tools = [{"name": "a", "strict": True, "parameters": {"type": "object", "properties": {}}}]
+    [stream] = start_chat(client, ChatRequest(HELLO, tools), {"logit_bias": {70: 100}, "stop_token_ids": [70]})
+    assert stream.generation.wait().tokens == [70]

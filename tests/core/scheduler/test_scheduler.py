@@ -1,119 +1,16 @@
-"""The scheduler alone, against a model of the ranks whose next token is a hash of all it finds in the cache."""
+"""The scheduler alone, against a model of the ranks: every answer is right, and prefixes are reused."""
 
 import os
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from msgspec.structs import replace
 
+from support.pretend_ranks import CONTEXT, NinesRanks, PretendEngine, cache_of, expected_answer, submit
 from tplocal.core.protocol.config import SchedulerConfig
-from tplocal.core.protocol.reports import SampledToken
 from tplocal.core.protocol.requests import Request
 from tplocal.core.protocol.sampling_params import SamplingParams
-from tplocal.core.protocol.steps import LAST_SAMPLED
-from tplocal.core.scheduler.scheduler import Scheduler
-from tplocal.core.spec.cache import PADDING_PAGE, PAGE_TOKENS, CacheConfig, CacheGroup, max_window_pages
-
-STOP = 0
-CONTEXT = 192
-
-
-def next_token(history):
-    return hash(tuple(history)) % 41
-
-
-def expected_answer(request):
-    answer = []
-    while len(answer) < request.max_tokens and STOP not in answer:
-        answer.append(next_token(request.prompt + answer))
-    return answer
-
-
-class PretendPages:
-    def __init__(self):
-        self.cells, self.table = {}, {}
-
-    def place(self, slot, position):
-        page = self.table[slot, position // PAGE_TOKENS]
-        assert page != PADDING_PAGE
-        return page, position % PAGE_TOKENS
-
-    def read(self, slot, start, stop):
-        return [self.cells[self.place(slot, position)] for position in range(start, stop)]
-
-
-class PretendRanks:
-    """The window and the recurrent state, if there are any, must agree with the whole history."""
-
-    def __init__(self, cache):
-        self.window_group, self.state_group = cache.group("window"), cache.group("state")
-        self.paged = {group.kind: PretendPages() for group in cache.groups if group.kind != "state"}
-        self.states, self.slot_states, self.last_sampled = {}, {}, {}
-
-    def run(self, batch):
-        """The sampled tokens, and the draft tokens."""
-        for kind, update in batch.scheduler_output.cache_updates.items():
-            if kind == "state":
-                self.slot_states |= {slot: page for slot, _, page in update.new_pages}
-            else:
-                self.paged[kind].table |= {(slot, index): page for slot, index, page in update.new_pages}
-            for source, target in update.copies:
-                self.states[target] = self.states[source]
-        if batch.num_draft_tokens:
-            return self._verify(*batch.scheduler_output.sequences, batch.num_draft_tokens)
-        return self._forward(batch.scheduler_output.sequences), []
-
-    def _forward(self, sequences):
-        for sequence in sequences:
-            self._write(sequence)
-        sampled = []
-        for sequence in sequences:
-            stop = sequence.start + sequence.num_tokens
-            history = self.paged["full"].read(sequence.slot, 0, stop)
-            if self.window_group:
-                oldest = max(0, sequence.start + 1 - self.window_group.window)
-                assert self.paged["window"].read(sequence.slot, oldest, stop) == history[oldest:]
-            if self.state_group:
-                assert self.states[self.slot_states[sequence.slot]] == history
-            if sequence.samples:
-                self.last_sampled[sequence.slot] = next_token(history)
-                sampled.append(SampledToken(self.last_sampled[sequence.slot]))
-        return sampled
-
-    def _verify(self, sequence, num_draft_tokens):
-        """With a draft model that is right two times in three."""
-        slot, tokens, sampled = sequence.slot, list(sequence.token_ids), []
-        history, own = self.paged["full"].read(slot, 0, sequence.start), self.slot_states.get(slot)
-        for index in range(1, 1 + num_draft_tokens):
-            right = next_token(history + tokens)
-            tokens.append(right + (hash((right, sequence.start, index)) % 3 == 0))
-        for index, token in enumerate(tokens):
-            if index and own:
-                page = self.state_group.num_pages + index - 1
-                self.states[page], self.slot_states[slot] = self.states[self.slot_states[slot]], page
-            sampled += self._forward([replace(sequence, start=sequence.start + index, token_ids=[token])])
-        self.slot_states[slot] = own
-        del self.last_sampled[slot]
-        return sampled, tokens[1:]
-
-    def _write(self, sequence):
-        slot = sequence.slot
-        tokens = [self.last_sampled[slot] if token == LAST_SAMPLED else token for token in sequence.token_ids]
-        for pages in self.paged.values():
-            pages.cells |= {pages.place(slot, at): token for at, token in enumerate(tokens, sequence.start)}
-        if self.state_group:
-            state = self.slot_states[slot]
-            self.states[state] = (self.states[state] if sequence.start else []) + tokens
-
-
-def cache_of(pages, window=0, window_pages=0, states=0):
-    groups = CacheGroup("full", pages), CacheGroup("window", window_pages, window), CacheGroup("state", states)
-    return CacheConfig(tuple(group for group in groups if group.num_pages))
-
-
-def submit(request_id, prompt, max_tokens):
-    return Request(request_id, prompt, SamplingParams(), 0, min(max_tokens, CONTEXT - len(prompt)), frozenset([STOP]))
+from tplocal.core.spec.cache import max_window_pages
 
 
 @st.composite
@@ -127,7 +24,7 @@ def workloads(draw):
                 + [draw(st.integers(1, 3))] * draw(st.integers(1, 30)),
                 draw(st.integers(1, 70)),
             ),
-            draw(st.integers(0, 30)),
+            draw(st.integers(0, 30) | st.integers(0, 200)),
             draw(st.none() | st.integers(0, 40)),
         )
         for index in range(draw(st.integers(1, 12)))
@@ -146,6 +43,7 @@ def scheduler_configs(draw):
             window=window,
             window_pages=window and 1 + max_window_pages(window) + draw(st.integers(0, 12)),
             states=draw(st.sampled_from([0, batch + 1, batch + 2, batch + 5])),
+            host=draw(st.sampled_from([(0, 0, 0), (4, 2, 1), (12, 8, 2), (60, 60, 30)])),
         ),
         draft_lengths=(lengths := draw(st.sampled_from([(), (2,), (4,)]))),
         draft_costs=(1,) * len(lengths),
@@ -154,60 +52,56 @@ def scheduler_configs(draw):
 
 
 @settings(max_examples=int(os.environ.get("TPLOCAL_FUZZ_EXAMPLES", "200")))
-@given(workloads(), scheduler_configs(), st.booleans())
-def test_every_request_gets_its_own_answer_and_no_page_leaks(workload, scheduler_config, overlapped):
-    scheduler, chunk = Scheduler(scheduler_config), scheduler_config.max_num_batched_tokens
-    ranks, answers, previous = (
-        PretendRanks(scheduler_config.cache),
-        {request.id: [] for request, _, _ in workload},
-        None,
-    )
+@given(workloads(), scheduler_configs(), st.booleans(), st.integers(0, 400))
+def test_every_request_gets_its_own_answer_and_no_page_leaks(workload, config, overlapped, ram_short_at):
+    engine = PretendEngine(config, overlapped)
+    scheduler = engine.scheduler
     for turn in range(3000):
         for request, arrival, lifetime in workload:
             if turn == arrival:
                 scheduler.add_request(request)
             if lifetime is not None and turn == arrival + lifetime:
                 scheduler.abort_request(request.id)
-        scheduled = scheduler.schedule()
-        if scheduled:
-            lengths = [each.num_tokens + scheduled.num_draft_tokens for each in scheduled.scheduler_output.sequences]
-            assert sum(lengths) <= chunk
+        if turn in (ram_short_at, ram_short_at + 3):
+            scheduler.set_host_index(None if turn == ram_short_at else {})
+        if turn % 50 == 0:
+            scheduler.evict_prefixes()
+        if batch := engine.step():
+            lengths = [each.num_tokens + batch.num_draft_tokens for each in batch.scheduler_output.sequences]
+            assert sum(lengths) <= config.max_num_batched_tokens
             assert lengths == sorted(lengths, key=lambda length: length > 1)
-        queued = scheduled and (scheduled, *ranks.run(scheduled))
-        finished, previous = (previous, queued) if overlapped else (queued, None)
-        for output in scheduler.record(*finished) if finished else []:
-            answers[output.id].append(output.sampled.token)
-        idle = not scheduler.stats().running and not scheduler.stats().waiting
-        if turn > 30 and idle and not previous:
+        if turn > 200 and engine.idle:
             break
 
-    assert idle
+    assert engine.idle
     assert scheduler.stats().held_pages == 0
     for request, _, lifetime in workload:
-        expected = expected_answer(request)
-        assert answers[request.id] == (expected if lifetime is None else expected[: len(answers[request.id])])
+        expected, answer = expected_answer(request), engine.answers[request.id]
+        assert answer == (expected if lifetime is None else expected[: len(answer)])
 
 
-# The least that a plan gives.
-@pytest.fixture(
-    params=[{"states": 5}, {"window": 128, "window_pages": 1 + 2 * max_window_pages(128) + 32}],
-    ids=["states", "window"],
-)
-def reused(request):
-    """Answers a prompt with nines, and says how many of its tokens did not have to be read."""
-    scheduler = Scheduler(
-        SchedulerConfig(
-            max_model_len=8192, max_num_seqs=4, max_num_batched_tokens=512, cache=cache_of(2000, **request.param)
-        )
+def engine_with(pages=4000, **cache):
+    config = SchedulerConfig(
+        max_model_len=32_768, max_num_seqs=4, max_num_batched_tokens=512, cache=cache_of(pages, **cache)
     )
+    return PretendEngine(config, ranks=NinesRanks())
 
-    def answer(prompt, tokens, lasting=0):
-        scheduler.add_request(Request(0, prompt, SamplingParams(), 0, tokens, frozenset(), stable_prefix_len=lasting))
-        while scheduled := scheduler.schedule():
-            outputs = scheduler.record(scheduled, [SampledToken(9)] * len(scheduled.sampling_seqs), [])
-        return outputs[0].num_cached_tokens
 
-    return answer
+def hybrid(kind, conversations=1):
+    """The pools that a plan gives."""
+    if kind == "states":
+        return {"states": 2 + 3 * conversations}
+    return {"window": 128, "window_pages": 1 + 2 * conversations * max_window_pages(128) + 32}
+
+
+@pytest.fixture(params=["states", "window"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def reused(kind):
+    return engine_with(**hybrid(kind)).reused
 
 
 def test_a_turn_resumes_after_the_last_answer_or_before_its_dropped_reasoning(reused):
@@ -218,8 +112,12 @@ def test_a_turn_resumes_after_the_last_answer_or_before_its_dropped_reasoning(re
     assert len(second) - 32 < reused([*second, *[3] * 100], 5) <= len(second)
 
 
-def test_a_shared_opening_is_saved_once_it_is_seen_to_be_shared(reused):
-    assert [reused([1] * 1000 + [own] * 1000, 5) for own in (2, 3, 4)][::2] == [0, 992]
+def test_an_unannounced_opening_is_saved_once_it_is_seen_to_be_shared(reused):
+    assert [reused([1] * 1000 + [own] * 1000) for own in (2, 3, 4)][::2] == [0, 992]
+
+
+def test_a_system_prompt_is_reused_from_its_second_use(reused):
+    assert [reused([1] * 1000 + [own] * 1000, shared_prefix_len=1000) for own in (2, 3, 4)] == [0, 992, 992]
 
 
 def test_a_question_after_an_agents_steps_resumes_where_they_began(reused):
@@ -227,27 +125,64 @@ def test_a_question_after_an_agents_steps_resumes_where_they_began(reused):
     reused(history, 20)
     for _ in range(8):
         earlier, history = history, [*history, *[9] * 20, *[2] * 150]
-        assert reused(history, 20, lasting=len(question) - 2) >= len(earlier)
-    assert reused([*question[:-2], *[3] * 500], 5) > len(question) - 32
+        assert reused(history, 20, stable_prefix_len=len(question) - 2) >= len(earlier)
+    assert reused([*question[:-2], *[3] * 500]) > len(question) - 32
 
 
-def test_a_long_prompt_does_not_hold_up_decoding():
-    scheduler = Scheduler(
-        SchedulerConfig(max_model_len=CONTEXT, cache=cache_of(20), max_num_seqs=4, max_num_batched_tokens=16)
-    )
-    scheduler.add_request(submit(0, [5], 50))
-    scheduler.record(scheduler.schedule(), [SampledToken(7)], [])
-    scheduler.add_request(submit(1, [2] * 40, 5))
-    steps = [scheduler.schedule().scheduler_output for _ in range(3)]
-    assert [[each.num_tokens for each in step.sequences] for step in steps] == [[1, 4]] * 3
+@pytest.mark.parametrize("room", ["on the device", "on the host"])
+@pytest.mark.parametrize("edit", [4095, 4097, 12_000, 19_000])
+def test_an_edit_far_back_rereads_less_than_a_checkpoints_distance(kind, room, edit):
+    pools = hybrid(kind, 8) if room == "on the device" else hybrid(kind) | {"host": (2000, 13 * 11, 13)}
+    engine = engine_with(**pools)
+    history = [1] * 9000
+    while len(history) < 20_000:  # each of these turns leaves prefixes of its own
+        engine.reused(history, 20)
+        history = [*history, *[9] * 20, *[2] * 333]
+    assert 0 <= edit - engine.reused([*history[:edit], 3, *history[edit:]]) < 4096
+
+
+def test_the_checkpoints_of_a_long_prompt_leave_room_for_another_conversation(kind):
+    engine = engine_with(**hybrid(kind, 2))
+    engine.reused([5] * 1000)
+    engine.reused([1] * 32_000)
+    assert engine.reused([5] * 1100) > 1000 - 32
+
+
+def test_a_conversation_outlasts_the_many_turns_of_another_in_the_host_cache(kind):
+    engine = engine_with(pages=300, host=(500, 8 * 11, 8), **hybrid(kind))
+    engine.reused([5] * 2000)
+    history = [1] * 500
+    for _ in range(25):
+        engine.reused(history, 20)
+        history = [*history, *[9] * 20, *[2] * 150]
+    assert engine.reused([5] * 2100) > 2000 - 32
+
+
+def test_a_host_cache_that_is_too_small_keeps_the_head_of_a_prompt():
+    engine = engine_with(host=(40, 0, 0))
+    engine.reused([1] * 2000)
+    engine.step()
+    engine.scheduler.evict_prefixes()
+    assert engine.reused([1] * 2000) == 40 * 16
+
+
+@pytest.mark.parametrize("pools", [{}, hybrid("states", 2), hybrid("window", 2)], ids=["plain", "states", "window"])
+def test_prompts_that_arrive_together_read_their_common_part_once(pools):
+    engine = engine_with(**pools)
+    for own in range(3):
+        engine.scheduler.add_request(Request(own, [7] * 1500 + [own] * 300, SamplingParams(), 0, 2, frozenset()))
+    while not engine.idle:
+        engine.step()
+    assert engine.cached == {0: 0, 1: 1488, 2: 1488}
+
+
+def test_a_recurrent_prompt_takes_its_snapshot_without_a_step_of_its_own():
+    engine = engine_with(states=5)
+    engine.scheduler.add_request(Request(0, [1] * 300, SamplingParams(), 0, 1, frozenset()))
+    [chunk] = engine.step().scheduler_output.sequences
+    assert (chunk.num_tokens, chunk.snapshot.num_tokens) == (300, 272)
 
 
 def test_a_repeated_prompt_runs_only_its_last_page():
-    scheduler = Scheduler(
-        SchedulerConfig(max_model_len=CONTEXT, cache=cache_of(20), max_num_seqs=4, max_num_batched_tokens=96)
-    )
-    for request_id, start in enumerate([0, 48]):
-        scheduler.add_request(submit(request_id, list(range(64)), 1))
-        scheduled = scheduler.schedule()
-        assert scheduled.scheduler_output.sequences[0].start == start
-        assert scheduler.record(scheduled, [SampledToken(7)], [])[0].num_cached_tokens == start
+    engine = engine_with()
+    assert [engine.reused(list(range(64))) for _ in range(2)] == [0, 48]

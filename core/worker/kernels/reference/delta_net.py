@@ -1,5 +1,7 @@
 """Gated DeltaNet in the chunkwise parallel form, one tile of one sequence's tokens at a time, in float32."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -25,12 +27,16 @@ def delta_net(
         if query.start == 0:
             ssm_state.zero_()
             conv_state.zero_()
-        for offset in range(0, query.length, tile_tokens):
+        edges = {*range(0, query.length, tile_tokens), query.snapshot.num_tokens, query.length}
+        for offset, stop in pairwise(sorted(edges)):
+            if offset and offset == query.snapshot.num_tokens:
+                state.ssm_state[query.snapshot.page] = ssm_state
+                state.conv_state[query.snapshot.page] = conv_state
             if metadata.num_draft_tokens and offset:
                 draft_state = metadata.first_draft_state + offset - 1
                 ssm_state = state.ssm_state[draft_state].copy_(ssm_state)
                 conv_state = state.conv_state[draft_state].copy_(conv_state)
-            tokens = slice(first_token, first_token + min(tile_tokens, query.length - offset))
+            tokens = slice(first_token, first_token + stop - offset)
             qkv, z = qkvz[tokens].float().tensor_split([conv_dim], dim=1)
             mixed_qkv = _causal_conv1d(qkv, conv_state, query.start + offset, weights.convolution)
             attn_out = _gated_delta_rule(mixed_qkv, ba[tokens].float(), ssm_state, weights)

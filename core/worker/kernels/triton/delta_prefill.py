@@ -38,6 +38,7 @@ def _causal_conv1d_kernel(
     slots: tl.tensor,
     block_table: tl.tensor,
     cu_seqlens_q: tl.tensor,
+    snapshots: tl.tensor,
     conv_state: tl.tensor,
     state_stride: int,
     conv_weight: tl.tensor,
@@ -51,7 +52,7 @@ def _causal_conv1d_kernel(
 ) -> None:
     """Grid: (q, k and v heads, tiles, sequences). The convolution, SiLU, and the L2 norm of q and k.
 
-    Only a sequence's first tile reads `conv_state`, so that tile also updates it.
+    Only a sequence's first tile reads `conv_state`, so that tile also updates it, and writes any snapshot.
     """
     head = tl.program_id(0)
     seq_start = tl.load(cu_seqlens_q + tl.program_id(2))
@@ -78,6 +79,17 @@ def _causal_conv1d_kernel(
         acc *= tl.sigmoid(acc)
         acc = tl.where(is_value, acc, acc * tl.rsqrt(tl.sum(acc * acc, -1, keep_dims=True) + _L2_NORM_EPS))
         tl.store(mixed_qkv + (seq_start + offsets) * CONV_DIM + channels, acc, mask & (offsets < q_len))
+
+        snapshot_len = tl.load(snapshots + 2 * tl.program_id(2))
+        if (tl.program_id(1) == 0) & (snapshot_len > 0):
+            snapshot = conv_state + tl.load(snapshots + 2 * tl.program_id(2) + 1).to(tl.int64) * state_stride + channels
+            for lag in tl.static_range(1, TAPS + 1):
+                offset = snapshot_len - lag
+                tap = (position + offset + TAPS) % TAPS * CONV_DIM
+                if offset >= 0:
+                    tl.store(snapshot + tap, tl.load(x_ptrs + (seq_start + offset) * token_stride, mask), mask)
+                else:
+                    tl.store(snapshot + tap, tl.load(ring + tap, mask), mask)
 
         tl.debug_barrier()
         if tl.program_id(1) == 0:
@@ -167,6 +179,52 @@ def _solve_tril_kernel(
 
 
 @triton.jit
+def _scan_tiles(
+    state: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    mixed_qkv: tl.tensor,
+    tile_matrices: tl.tensor,
+    g_cumsum: tl.tensor,
+    out: tl.tensor,
+    V_HEADS: tl.constexpr,
+    K_HEADS: tl.constexpr,
+    K_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    CONV_DIM: tl.constexpr,
+) -> tl.tensor:
+    """The state after tokens [start, stop). `start` begins a tile. The system is causal, so `stop` may lie anywhere."""
+    head = tl.program_id(0)
+    k_head = head // (V_HEADS // K_HEADS)
+    v_dims = tl.program_id(1) * state.shape[1] + tl.arange(0, state.shape[1])[None, :]
+    v_columns = head * V_DIM + v_dims
+    offsets = tl.arange(0, _TILE)
+    dtype: tl.constexpr = mixed_qkv.dtype.element_ty
+    for tile_start in range(start, stop, _TILE):
+        tokens = tile_start + offsets
+        token_mask = tokens < stop
+        v_mask = token_mask[:, None] & (v_dims < V_DIM)
+        q, k = _load_qk(mixed_qkv, tokens, token_mask, k_head, K_HEADS, K_DIM, CONV_DIM, state.shape[0])
+        v = tl.load(mixed_qkv + tokens[:, None] * CONV_DIM + 2 * K_HEADS * K_DIM + v_columns, v_mask, 0.0)
+        matrix_ptrs = tile_matrices + (tokens[:, None] * V_HEADS + head) * 2 * _TILE + offsets[None, :]
+        inverse = tl.load(matrix_ptrs, token_mask[:, None], 0.0)
+        g = tl.load(g_cumsum + tokens * V_HEADS + head, token_mask, 0.0)[:, None]
+        g_last = tl.load(g_cumsum + (tl.minimum(tile_start + _TILE, stop) - 1) * V_HEADS + head)
+
+        rounded_state = state.to(dtype)
+        delta = v.to(tl.float32) - tl.exp(g) * tl.dot(k, rounded_state, input_precision="ieee")
+        v_new = tl.dot(inverse, delta.to(dtype), input_precision="ieee")
+        if out is not None:
+            scores = tl.load(matrix_ptrs + _TILE, token_mask[:, None], 0.0)
+            result = tl.exp(g) * tl.dot(q, rounded_state, input_precision="ieee")
+            result = tl.dot(scores, v_new.to(dtype), result, input_precision="ieee")
+            tl.store(out + tokens[:, None] * V_HEADS * V_DIM + v_columns, result, v_mask)
+        v_decayed = (v_new * tl.exp(g_last - g)).to(dtype)
+        state = tl.dot(tl.trans(k), v_decayed, state * tl.exp(g_last), input_precision="ieee")
+    return state
+
+
+@triton.jit
 def _state_scan_kernel(
     mixed_qkv: tl.tensor,
     tile_matrices: tl.tensor,
@@ -176,6 +234,7 @@ def _state_scan_kernel(
     slots: tl.tensor,
     block_table: tl.tensor,
     cu_seqlens_q: tl.tensor,
+    snapshots: tl.tensor,
     ssm_state: tl.tensor,
     state_stride: int,
     V_HEADS: tl.constexpr,
@@ -186,41 +245,37 @@ def _state_scan_kernel(
     BLOCK_D: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ) -> None:
-    """Grid: (value heads, blocks of value dimensions, sequences). The state's columns are independent of each other."""
-    head = tl.program_id(0)
-    v_dims = tl.program_id(1) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
+    """Grid: (value heads, blocks of value dimensions, sequences). The state's columns are independent of each other.
+
+    The scan pauses before the tile in which a snapshot falls, and takes it on a side branch.
+    """
     seq_start = tl.load(cu_seqlens_q + tl.program_id(2))
     seq_stop = tl.load(cu_seqlens_q + tl.program_id(2) + 1)
+    if seq_start == seq_stop:
+        return
+    v_dims = tl.program_id(1) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
     k_dims = tl.arange(0, BLOCK_D)[:, None]
-    offsets = tl.arange(0, _TILE)
-    dtype: tl.constexpr = mixed_qkv.dtype.element_ty
-    seq_state = ssm_state + _state_offset(slots, block_table, seq_start, state_stride)
-    state_ptrs = seq_state + (head * K_DIM + k_dims) * V_DIM + v_dims
+    within_state = (tl.program_id(0) * K_DIM + k_dims) * V_DIM + v_dims
     state_mask = (k_dims < K_DIM) & (v_dims < V_DIM)
-    k_head = head // (V_HEADS // K_HEADS)
-    state = tl.where(tl.load(positions + seq_start) > 0, tl.load(state_ptrs, state_mask, 0.0), 0.0)
-    for tile_start in range(seq_start, seq_stop, _TILE):
-        tokens = tile_start + offsets
-        token_mask = tokens < seq_stop
-        v_columns = head * V_DIM + v_dims
-        v_mask = token_mask[:, None] & (v_dims < V_DIM)
-        q, k = _load_qk(mixed_qkv, tokens, token_mask, k_head, K_HEADS, K_DIM, CONV_DIM, BLOCK_D)
-        v = tl.load(mixed_qkv + tokens[:, None] * CONV_DIM + 2 * K_HEADS * K_DIM + v_columns, v_mask, 0.0)
-        matrix_ptrs = tile_matrices + (tokens[:, None] * V_HEADS + head) * 2 * _TILE + offsets[None, :]
-        inverse = tl.load(matrix_ptrs, token_mask[:, None], 0.0)
-        scores = tl.load(matrix_ptrs + _TILE, token_mask[:, None], 0.0)
-        g = tl.load(g_cumsum + tokens * V_HEADS + head, token_mask, 0.0)[:, None]
-        g_last = tl.load(g_cumsum + (tl.minimum(tile_start + _TILE, seq_stop) - 1) * V_HEADS + head)
+    seq_state = ssm_state + _state_offset(slots, block_table, seq_start, state_stride)
+    state = tl.where(tl.load(positions + seq_start) > 0, tl.load(seq_state + within_state, state_mask, 0.0), 0.0)
 
-        rounded_state = state.to(dtype)
-        delta = v.to(tl.float32) - tl.exp(g) * tl.dot(k, rounded_state, input_precision="ieee")
-        v_new = tl.dot(inverse, delta.to(dtype), input_precision="ieee")
-        result = tl.exp(g) * tl.dot(q, rounded_state, input_precision="ieee")
-        result = tl.dot(scores, v_new.to(dtype), result, input_precision="ieee")
-        tl.store(out + tokens[:, None] * V_HEADS * V_DIM + v_columns, result, v_mask)
-        v_decayed = (v_new * tl.exp(g_last - g)).to(dtype)
-        state = tl.dot(tl.trans(k), v_decayed, state * tl.exp(g_last), input_precision="ieee")
-    tl.store(state_ptrs, state, state_mask)
+    snapshot_len = tl.load(snapshots + 2 * tl.program_id(2))
+    pause = seq_start + snapshot_len // _TILE * _TILE
+    if snapshot_len > 0:
+        state = _scan_tiles(
+            state, seq_start, pause, mixed_qkv, tile_matrices, g_cumsum, out, V_HEADS, K_HEADS, K_DIM, V_DIM, CONV_DIM
+        )
+        stop = seq_start + snapshot_len
+        branch = _scan_tiles(
+            state, pause, stop, mixed_qkv, tile_matrices, g_cumsum, None, V_HEADS, K_HEADS, K_DIM, V_DIM, CONV_DIM
+        )
+        snapshot = ssm_state + tl.load(snapshots + 2 * tl.program_id(2) + 1).to(tl.int64) * state_stride
+        tl.store(snapshot + within_state, branch, state_mask)
+    state = _scan_tiles(
+        state, pause, seq_stop, mixed_qkv, tile_matrices, g_cumsum, out, V_HEADS, K_HEADS, K_DIM, V_DIM, CONV_DIM
+    )
+    tl.store(seq_state + within_state, state, state_mask)
 
 
 @triton.jit
@@ -237,11 +292,15 @@ def _gated_rms_norm_kernel(
     BLOCK_D: tl.constexpr,
 ) -> None:
     """Grid: (value heads, tiles, sequences). In place: out = rms_norm(out / sqrt(K_DIM)) * silu(z)."""
-    tokens = tl.load(cu_seqlens_q + tl.program_id(2)) + tl.program_id(1) * _TILE + tl.arange(0, _TILE)[:, None]
+    tile_start = tl.load(cu_seqlens_q + tl.program_id(2)) + tl.program_id(1) * _TILE
+    seq_stop = tl.load(cu_seqlens_q + tl.program_id(2) + 1)
+    if tile_start >= seq_stop:
+        return
+    tokens = tile_start + tl.arange(0, _TILE)[:, None]
     dims = tl.arange(0, BLOCK_D)[None, :]
     columns = tl.program_id(0) * V_DIM + dims
     out_ptrs = out + tokens * V_HEADS * V_DIM + columns
-    mask = (tokens < tl.load(cu_seqlens_q + tl.program_id(2) + 1)) & (dims < V_DIM)
+    mask = (tokens < seq_stop) & (dims < V_DIM)
     x = tl.load(out_ptrs, mask, 0.0).to(tl.float32) * K_DIM**-0.5
     z = tl.load(qkvz + tokens * (CONV_DIM + V_HEADS * V_DIM) + CONV_DIM + columns, mask, 0.0)
     weight = tl.load(norm_weight + dims, dims < V_DIM, 0.0)
@@ -282,6 +341,7 @@ def delta_prefill(
         positions=metadata.positions,
         slots=metadata.slots,
         block_table=metadata.block_table,
+        snapshots=metadata.snapshots,
         conv_state=state.conv_state,
         state_stride=state_stride,
         conv_weight=weights.convolution,
@@ -309,6 +369,7 @@ def delta_prefill(
         positions=metadata.positions,
         slots=metadata.slots,
         block_table=metadata.block_table,
+        snapshots=metadata.snapshots,
         ssm_state=state.ssm_state,
         state_stride=state_stride,
         K_HEADS=k_heads,

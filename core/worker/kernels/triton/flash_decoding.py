@@ -16,7 +16,13 @@ from tplocal.core.units import ceil_div
 from tplocal.core.worker.kernels.interface import AttentionParams, KVCache
 from tplocal.core.worker.kernels.metadata import AttentionMetadata
 from tplocal.core.worker.kernels.triton.device import next_power_of_2, num_sms, pdl_options, pdl_trigger_and_wait
-from tplocal.core.worker.kernels.triton.flash_attention import LOG2_E, NO_WINDOW, kv_tiling, online_softmax_attention
+from tplocal.core.worker.kernels.triton.online_softmax import (
+    LOG2_E,
+    NO_SCORE,
+    NO_WINDOW,
+    kv_tiling,
+    online_softmax_attention,
+)
 
 # The merge's BLOCK_SPLITS and its largest BLOCK_D, up to _MAX_FEW_SPLITS splits and beyond.
 _FEW_SPLITS_TILE = (32, 128)
@@ -98,6 +104,9 @@ def _split_kv_kernel(
     q_offsets = (first_token + token_offsets) * token_stride + heads * head_stride
 
     acc, row_max, row_sum = online_softmax_attention(
+        acc=tl.zeros((BLOCK_M, BLOCK_D), tl.float32),
+        row_max=tl.full((BLOCK_M,), NO_SCORE, tl.float32),
+        row_sum=tl.zeros((BLOCK_M,), tl.float32),
         q=tl.load(queries + q_offsets[:, None] + dims, mask, 0.0),
         q_positions=position + token_offsets,
         q_heads=heads,
@@ -116,6 +125,7 @@ def _split_kv_kernel(
         HEAD_DIM=HEAD_DIM,
         BLOCK_N=BLOCK_N,
         PAGE_SIZE=PAGE_SIZE,
+        MASKED=True,
     )
     partials = ((first_token + token_offsets) * tl.num_programs(1) * gqa_group + heads) * num_splits + split
     tl.store(partial_out + partials[:, None] * HEAD_DIM + dims, acc, mask)
@@ -150,7 +160,7 @@ def _merge_splits_kernel(
     position = tl.load(positions + token // q_len * q_len)
     window_start, split_len = _split_context(position, q_len, window, num_splits, BLOCK_N)
     num_written = tl.cdiv(position + q_len - window_start, split_len)
-    row_max = tl.full((), -1e30, tl.float32)
+    row_max = tl.full((), NO_SCORE, tl.float32)
     row_sum = tl.zeros((), tl.float32)
     if sinks is not None:
         row_max = tl.load(sinks + head) * LOG2_E

@@ -6,7 +6,7 @@ import torch
 from support.kernel_cases import DEVICE, DTYPES, MIXED_SPANS, as_fp8, assert_close, attention_case, heads_of, normal
 from tplocal.core.worker.kernels import gpu, reference
 from tplocal.core.worker.kernels.interface import AttentionParams, KVCache
-from tplocal.core.worker.kernels.triton import flash_decoding
+from tplocal.core.worker.kernels.triton import flash_attention, flash_decoding
 from tplocal.core.worker.layers.positions import alibi_slopes
 
 # The interpreter takes a hundredth of a second for each head of each token.
@@ -76,6 +76,21 @@ def test_one_kv_head_is_split_among_all_sms(dtype, context, monkeypatch):
     params = AttentionParams(0.25)
     expected = reference.attend(qkv[:, :2].float(), metadata, exact_cache, params)
     assert_close(gpu.attend(qkv[:, :2], metadata, cache, params), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("window", "kind"), [(None, "gated"), (100, "sinks")])
+@pytest.mark.slow
+def test_short_chunks_split_their_histories(dtype, window, kind, monkeypatch):
+    """The second chunk's last splits are empty, and the third has too short a history to split."""
+    monkeypatch.setattr(flash_attention, "MIN_SPLIT_KEYS", 16)
+    qkv, metadata, cache, rope, _ = attention_case(6, 2, 64, dtype, DEVICE, [(330, 13), (65, 2), (20, 3)])
+    reference.rope_and_cache(heads_of(qkv, cache), metadata, cache, rope, None)
+    exact_cache = KVCache(cache.keys.float(), cache.values.float())
+    params = AttentionParams(0.125, window, sinks=normal(torch.float32, 6) if kind == "sinks" else None)
+    gates = qkv[:, 1:7] if kind == "gated" else None
+    expected = reference.attend(qkv[:, :6].float(), metadata, exact_cache, params, gates)
+    assert_close(gpu.attend(qkv[:, :6], metadata, cache, params, gates), expected)
 
 
 @pytest.mark.parametrize("kind", ["slopes", "sinks"])

@@ -15,8 +15,8 @@ from tplocal.core.worker.kernels import gpu, reference
 )
 @pytest.mark.parametrize(
     "spans",
-    [((0, 1), (2, 1), (71, 1), (0, 2), (1, 2), (45, 75)), [(70, 5)], [(1, 7)]],
-    ids=["mixed", "verify", "early-verify"],
+    [((0, 1), (2, 1), (71, 1), (0, 2), (1, 2), (45, 75)), ((0, 40, 32), (14, 5, 2), (16, 70, 48)), [(70, 5)], [(1, 7)]],
+    ids=["mixed", "snapshots", "verify", "early-verify"],
 )
 @pytest.mark.slow
 def test_delta_net(dtype, sizes, spans, cuda_c):
