@@ -3,11 +3,13 @@
 import os
 
 import pytest
+import torch
 
 from support.kernel_cases import DEVICE
 from support.reference import FLOAT32_TOLERANCE, random_prompt
 from support.shards import ThreadedModel, cpu_plan
 from tplocal.core.worker import host_cache
+from tplocal.core.worker.page_movers import CpuMover, Piece
 
 PLAIN, SLIDING, HYBRID = "llama", "gemma3", "qwen3_5"
 
@@ -68,3 +70,13 @@ def test_the_files_stay_within_the_plan_and_give_their_ram_back(tiny):
     model.evict_prefixes()
     assert [os.fstat(fd).st_size for fd in model.host_fds] == [0, 0]
     assert model.complete(random_prompt(500, 7), 1).wait().cached_tokens == 0
+
+
+def test_copying_on_the_cpu_runs_no_operator_that_could_start_an_openmp_team():
+    view, buffer = torch.arange(60).view(3, 5, 4).transpose(0, 1), torch.empty(2, 3, 4, dtype=torch.int64)
+    expected = view[[4, 1]]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        CpuMover().download(Piece(view, [4, 1], []), buffer)
+        CpuMover().upload(Piece(view, [0, 2], []), buffer)
+    assert torch.equal(view[[0, 2]], expected)
+    assert [event.name for event in profile.events() if "copy" in event.name or "index" in event.name] == []
