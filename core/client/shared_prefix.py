@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import replace
+from datetime import date
 from itertools import takewhile
 from threading import Lock
 
@@ -31,7 +32,7 @@ class SharedPrefixes:
         return next(differences, min(len(prompt), len(other)))
 
     def _encode(self, request: ChatRequest) -> list[int]:
-        key = repr(request)
+        key = f"{date.today()} {request!r}"  # some templates write the date before the system prompt
         with self._lock:
             tokens = self._prompts.pop(key, None)
         if tokens is None:

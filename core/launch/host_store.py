@@ -10,12 +10,14 @@ import msgspec
 
 from tplocal.core.hardware.host import HOST_CACHE_NAME, Cgroups, available_ram_bytes
 from tplocal.core.launch.process import RankProcess
+from tplocal.core.models.registry import AnyModelSpec
 from tplocal.core.plan.host_cache import with_host_pages
 from tplocal.core.plan.parallel_plan import ParallelPlan
 from tplocal.core.plan.plan import Plan
 from tplocal.core.protocol.host_cache import KEY, HostEntry, SetHostIndex, file_layout
 from tplocal.core.spec.cache import CacheKind
 from tplocal.core.spec.limits import HOST_CACHE_FLOOR_BYTES
+from tplocal.core.spec.rope import DynamicScaling, LongScaling
 
 _CHECK_SECONDS = 0.5
 
@@ -107,4 +109,11 @@ def _identity(plan: Plan) -> bytes:
     files = [(path, (stat := Path(path).stat()).st_size, stat.st_mtime_ns) for path in paths]
     shards = [rank.shard for rank in plan.parallel.ranks]
     models = [each.model for each in checkpoints]
-    return hashlib.blake2b(msgspec.msgpack.encode((models, files, shards, plan.dtype))).digest()
+    context = plan.parallel.context if any(map(_rotates_by_context, models)) else None
+    return hashlib.blake2b(msgspec.msgpack.encode((models, files, shards, plan.dtype, context))).digest()
+
+
+def _rotates_by_context(model: AnyModelSpec) -> bool:
+    """These RoPE scalings are fixed at the planned context, which free memory may change at a wake."""
+    ropes = [layer.mixer.rope for layer in model.layers] if model.is_native else []
+    return any(rope and isinstance(rope.scaling, DynamicScaling | LongScaling) for rope in ropes)

@@ -11,7 +11,7 @@ from tplocal.core.plan.parallel_plan import ParallelPlan
 from tplocal.core.plan.plan import Plan
 from tplocal.core.protocol.host_cache import KEY
 from tplocal.core.settings import DTYPE_BYTES
-from tplocal.core.spec.cache import CHECKPOINT_PAGES, CacheGroup, CacheKind, max_window_pages
+from tplocal.core.spec.cache import CHECKPOINT_PAGES, PAGE_TOKENS, CacheGroup, CacheKind, max_window_pages
 from tplocal.core.spec.limits import HOST_CACHE_FLOOR_BYTES
 from tplocal.core.units import format_bytes
 
@@ -39,6 +39,9 @@ def with_host_cache(plan: Plan, asked_bytes: int | None) -> Plan:
     counts = _divide(size, groups, page_bytes)
     used_bytes = sum(count * page_bytes[group.kind] for group, count in zip(groups, counts, strict=True))
     plan = with_host_pages(plan, counts, used_bytes)
+    if asked_bytes and counts[0] == _MAX_PAGES:
+        limit = f"{_MAX_PAGES * PAGE_TOKENS:,} tokens"
+        return _noting(plan, f"The host cache holds at most {limit}, which take {format_bytes(used_bytes)}.")
     if asked_bytes and asked_bytes > room_bytes:
         return _noting(plan, f"RAM has room for a host cache of only {format_bytes(used_bytes)}.")
     if asked_bytes and not used_bytes:

@@ -67,6 +67,10 @@ class KVCacheManager:
         point = min(self._max_point(sequence), sequence.num_common_pages(leader))
         if point < leader.resume_points[0] + _MIN_RESUME_DISTANCE or point * PAGE_TOKENS < leader.num_computed_tokens:
             return False
+        # The leader may be reading what is cached, as for prompt logprobs, and a stream of those would never end.
+        cached = self._common_cache_hit(sequence, self._managers[0].longest_cache_hit(sequence, point))
+        if point < cached + _MIN_RESUME_DISTANCE:
+            return False
         if not any(ahead <= own <= point < own + _MIN_RESUME_DISTANCE for own in leader.resume_points):
             leader.resume_points.append(point)
         return True

@@ -4,7 +4,10 @@ import os
 import shutil
 import time
 
+import pytest
+
 from support.reference import random_prompt
+from support.shards import cpu_plan
 from tplocal.core.client.session import Session
 from tplocal.core.hardware.host import Cgroups, available_ram_bytes, plannable_ram_bytes
 from tplocal.core.launch import host_store
@@ -54,6 +57,15 @@ def test_prefixes_outlive_a_sleep_but_not_a_shortage_or_new_weights(tiny, tmp_pa
         os.utime(folder / "model.safetensors", ns=(1, 1))
         assert answer().cached_tokens == 0
     assert session._cluster.host_store._fds == []
+
+
+@pytest.mark.parametrize(("family", "later", "kept"), [("llama", 1024, True), ("phi3", 2048, False)])
+def test_another_context_drops_only_keys_that_were_rotated_for_the_old_one(tiny, family, later, kept):
+    short, long = (cpu_plan(tiny(family), context=context, host_cache="8MiB") for context in (1000, later))
+    store = host_store.HostStore()
+    os.write(store.open_for(short)[0], b"stored")
+    assert bool(os.fstat(store.open_for(store.keeping_size(long))[0]).st_size) == kept
+    store.close()
 
 
 def test_a_plan_counts_the_ram_of_a_host_cache_as_free(monkeypatch, tmp_path):

@@ -49,6 +49,11 @@ def test_a_size_that_holds_no_prefix_is_named(plan):
     ]
 
 
+def test_a_size_past_the_most_tokens_is_not_blamed_on_the_ram(plan):
+    [note] = notes(plan(1024, host_cache="2TiB"))
+    assert note.startswith("The host cache holds at most 4,194,304 tokens, which take ")
+
+
 @pytest.mark.parametrize(("typed", "saved"), [("16 GiB", "16GiB"), ("1.5g", "1536MiB"), ("8GB", "8GB"), (0, "off")])
 def test_sizes_are_saved_as_people_write_them(typed, saved):
     assert as_typed(parse_settings({"host_cache": typed})) == {"host_cache": saved}

@@ -132,3 +132,14 @@ def test_a_request_without_room_is_overtaken_only_so_often():
         engine.step()
     assert sum(bool(engine.answers[each]) for each in small) == MAX_OVERTAKES
     assert len(list(engine.steps_until_answered(large))) < 20
+
+
+@pytest.mark.parametrize("cache", [{}, {"states": 20}, {"window": 128, "window_pages": 150}], ids=str)
+def test_a_cached_prompt_does_not_wait_for_others_that_read_it_again(cache):
+    engine = Engine(overlapped=True, **cache)
+    opening = [7] * 3000
+    engine.reused(opening)
+    engine.scheduler.add_request(Request(1, opening, SamplingParams(prompt_logprobs=1), 0, 1, frozenset()))
+    engine.step()
+    engine.scheduler.add_request(Request(2, [*opening, 8, 8], SamplingParams(), 0, 1, frozenset()))
+    assert 2 in served(engine.step())

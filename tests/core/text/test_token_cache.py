@@ -2,12 +2,14 @@
 
 import random
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import tokenizers
 import transformers
 
 from tplocal.core.checkpoint.resolve import resolve
+from tplocal.core.client import shared_prefix
 from tplocal.core.client.shared_prefix import SharedPrefixes
 from tplocal.core.errors import ContextOverflowError
 from tplocal.core.text import token_cache
@@ -71,3 +73,13 @@ def test_the_shared_prefix_ends_where_the_question_begins(codec):
     prompt = codec.encode_chat(request)
     length = SharedPrefixes(codec).length(request, prompt)
     assert codec.decode(prompt[:length], special=True) == "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n"
+
+
+def test_the_shared_prefix_is_found_again_once_the_templates_date_has_changed(codec, monkeypatch):
+    request = ChatRequest([{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}])
+    prefixes, encode, lengths = SharedPrefixes(codec), codec.encode_chat, []
+    for day in (1, 2):
+        monkeypatch.setattr(shared_prefix, "date", Mock(today=Mock(return_value=day)))
+        monkeypatch.setattr(codec, "encode_chat", lambda each, day=day: [day, *encode(each)])
+        lengths.append(prefixes.length(request, codec.encode_chat(request)))
+    assert lengths[1] == lengths[0] > 1
