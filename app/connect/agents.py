@@ -5,17 +5,22 @@ The key goes only into variables, since every user of the machine can read a com
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import msgspec
 import platformdirs
 import tomlkit
+from msgspec import Raw
 
 from tplocal.app.connect.endpoint import Endpoint
+from tplocal.core.errors import InputError
 from tplocal.core.fs import write_atomically
 
 _PROVIDER = "tplocal"
+_OPENCODE_CONFIG = "OPENCODE_CONFIG_CONTENT"
 # Each would send Claude Code's requests elsewhere, or send the user's own credentials here.
 _CLAUDE_OVERRIDES = (
     "ANTHROPIC_API_KEY",
@@ -96,10 +101,21 @@ def _opencode(endpoint: Endpoint) -> Invocation:
         "options": {"baseURL": endpoint.url, "apiKey": endpoint.key},
         "models": {endpoint.model: model},
     }
-    chosen = f"{_PROVIDER}/{endpoint.model}"
-    config = json.dumps({"provider": {_PROVIDER: provider}, "model": chosen, "small_model": chosen})
-    # opencode expands {env:NAME} and {file:PATH} in the text before it parses it. They can occur only in strings.
-    return Invocation({"OPENCODE_CONFIG_CONTENT": re.sub(r"\{(?=env:|file:)", r"\\u007b", config)})
+    chosen = _opencode_literal(f"{_PROVIDER}/{endpoint.model}")
+    try:  # the user's own values stay as they were written, with their substitutions
+        config = msgspec.json.decode(os.environ.get(_OPENCODE_CONFIG) or "{}", type=dict[str, Raw])
+        providers = msgspec.json.decode(config.get("provider", b"{}"), type=dict[str, Raw])
+    except (msgspec.DecodeError, UnicodeError) as error:
+        message = f"{_OPENCODE_CONFIG} is set, and the model cannot be added to it: {error}."
+        raise InputError(message, "Make it a JSON object without comments, or unset it.") from None
+    providers[_PROVIDER] = _opencode_literal(provider)
+    merged = config | {"provider": providers, "model": chosen, "small_model": chosen}
+    return Invocation({_OPENCODE_CONFIG: msgspec.json.encode(merged).decode()})
+
+
+def _opencode_literal(value: object) -> Raw:
+    """opencode expands {env:NAME} and {file:PATH} in the text before it parses it. They can occur only in strings."""
+    return Raw(re.sub(r"\{(?=env:|file:)", r"\\u007b", json.dumps(value)))
 
 
 def _aider(endpoint: Endpoint) -> Invocation:

@@ -90,4 +90,9 @@ class Body(Struct, kw_only=True):
         for name, harmless in cls.refused.items():  # type: ignore[attr-defined]
             if fields.get(name) not in (None, *harmless):
                 raise unsupported(f"The field {name}")
-        return convert(fields, cls)
+        return convert({name: _whole_as_int(value) for name, value in fields.items()}, cls)
+
+
+def _whole_as_int(value: object) -> object:
+    """JSON has one type of number, and a client that keeps its options as floats writes `"top_k": 40.0`."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value

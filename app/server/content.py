@@ -34,6 +34,12 @@ def text_of(content: Any) -> str:
     return json_text(content)
 
 
+def result_text(content: Any) -> str:
+    """A tool's result that is one object is its data, although that may have a key named type."""
+    is_data = isinstance(content, dict) and not content.keys() & {"text", "image_url", "source", "data"}
+    return json_text(content) if is_data else text_of(content)
+
+
 def system_text(content: Any) -> str:
     text = text_of(content)
     return text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text
@@ -45,6 +51,10 @@ def json_text(value: object) -> str:
 
 def _part_text(part: Json) -> str:
     values = [part.get(key) for key in _TEXT_KEYS]
+    if isinstance(resource := part.get("resource"), dict):  # MCP's, which has either a text or a blob
+        values += [resource.get("uri"), resource.get("text")]
+    if part.get("json") is not None:  # data, even if it has a key named type
+        values.append(json_text(part["json"]))
     source = part.get("source")
     if isinstance(source, dict) and source.get("type") in ("text", "content"):  # Anthropic's plain document
         return text_of([*values, source.get("data"), source.get("content")])

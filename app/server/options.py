@@ -34,12 +34,18 @@ def first_given(*values: T | None) -> T | None:
 
 class _Schema(Struct):
     schema: Json | None = None
+    strict: bool | None = None
 
 
 class Format(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
     schema: Json | None = None  # where the Responses API and llama.cpp have it
+    strict: bool | None = None
+
+    @property
+    def is_strict(self) -> bool:
+        return (self.json_schema or self).strict is not False
 
     def schema_to_enforce(self) -> Json | None:
         schema = self.json_schema.schema if self.json_schema else self.schema
@@ -60,9 +66,10 @@ class _StructuredOutputs(Struct):
 
 
 class Constraint(TypedDict):
-    """Fields of a `ChatRequest`, of which at most one is set."""
+    """Fields of a `ChatRequest`, with at most one of a schema, a regex and a grammar."""
 
     json_schema: Json | None
+    strict_schema: bool
     regex: str | None
     grammar: str | None
 
@@ -140,7 +147,8 @@ class GenerationBody(Body, kw_only=True):
             raise InputError("An answer can follow only one of a schema, a regex, a list of choices and a grammar.")
         if choices:
             regex = "|".join(map(re.escape, choices))
-        return Constraint(json_schema=schema, regex=regex, grammar=grammar)
+        strict = own_format is None or own_format.is_strict
+        return Constraint(json_schema=schema, strict_schema=strict, regex=regex, grammar=grammar)
 
     def _reasoning_fields(self) -> list[Reasoning]:
         given = (self.reasoning, self.thinking, self.enable_thinking)

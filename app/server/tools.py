@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 
 from tplocal.app.server.bodies import Json, decode_json
-from tplocal.app.server.content import json_text
+from tplocal.app.server.content import json_text, text_of
 from tplocal.core.errors import InputError
 from tplocal.core.text.parsers.parts import Part
 
@@ -28,6 +28,11 @@ class Function(Struct, kw_only=True):
 def tool_call(call_id: str, name: str, arguments: object) -> Json:
     """A past call. `arguments` may be broken JSON, since our own cut-off calls come back in the history."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def block_call(block: Json) -> Json:
+    """A past call, from Anthropic's `tool_use` block."""
+    return tool_call(text_of(block.get("id")), text_of(block.get("name")), block.get("input") or {})
 
 
 def object_schema(required: Json, optional: Json | None = None) -> Json:

@@ -18,6 +18,7 @@ class ChatRequest:
     required_tools: Sequence[str] = ()  # the answer must call one of these
     parallel_tool_calls: bool = True
     json_schema: Mapping[str, Any] | None = None  # the answer must be JSON of this shape
+    strict_schema: bool = True  # otherwise, what cannot be enforced of that is ignored, and not refused
     regex: str | None = None  # the answer must match this
     grammar: str | None = None  # the answer must follow this grammar, in Lark or GBNF
     reasoning_effort: str | None = None  # as the client names it, from "none" to "max"

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
@@ -12,7 +13,7 @@ from tplocal.core.errors import InputError
 from tplocal.core.text.chat_request import ChatRequest, Tool
 from tplocal.core.text.grammar import GrammarMatcher, LazyMatcher, Vocabulary, unenforceable
 from tplocal.core.text.grammar_rules import MAX_GRAMMAR_CHARS, Rules, ToolRules, too_large
-from tplocal.core.text.grammar_schema import Rigour, check_references, prepare_schema
+from tplocal.core.text.grammar_schema import Rigour, check_references, prepare_answer_schema, prepare_schema
 from tplocal.core.text.grammar_strings import regex
 from tplocal.core.text.parsers.reasoning import TaggedReasoning
 from tplocal.core.text.parsers.tool_format import ToolFormat
@@ -54,12 +55,16 @@ class GrammarCompiler:
             for tool in tools:
                 if tool.get("strict") and (error := self._error(tool, Rigour.STRICT)):
                     raise error
+        loose = None
+        if request.json_schema is not None and not (required or request.strict_schema):
+            loose = self._enforceable_part(request.json_schema)
 
         def write_start(rules: Rules, arguments: dict[str, str]) -> str:
             answers = []
             if not required:
                 header = self._format.answer_header_grammar(rules, prompt_end)
-                answers.append(f"{header} {_document(rules, request)}")
+                document = _document(rules, request) if loose is None else rules.json(loose, lenient=True)
+                answers.append(f"{header} {document}")
             if arguments:
                 calls = self._calls(rules, arguments)
                 answers.append(self._format.turn_grammar(rules, calls, parallel=request.parallel_tool_calls))
@@ -136,7 +141,19 @@ class GrammarCompiler:
                 options.append(rules.json(prepare_schema(tool.get("parameters"), rigour)))
         except InputError as error:
             return error
-        source = rules.source(" | ".join(options))
+        return self._source_error(rules.source(" | ".join(options)))
+
+    def _enforceable_part(self, schema: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Of an answer's schema. None if not even its structure compiles."""
+        for rigour in (Rigour.LENIENT, Rigour.STRUCTURE):
+            rules = self._new_rules()
+            with suppress(InputError, *_BAD_SCHEMA):
+                part = prepare_answer_schema(schema, rigour)
+                if not self._source_error(rules.source(rules.json(part, lenient=True))):
+                    return part
+        return None
+
+    def _source_error(self, source: str) -> InputError | None:
         failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(
             source, self._vocabulary.trie, limits=_LIMITS
         )

@@ -40,7 +40,15 @@ def prepare_schema(parameters: Mapping[str, Any] | None, rigour: Rigour) -> dict
     if rigour is Rigour.KEYS:
         keys = Schema(root).keys
         return {"type": "object", "properties": {key: {} for key in keys}, "additionalProperties": False}
-    return _Rewriter(root, rigour).rewrite_root()
+    schema = prepare_answer_schema(root, rigour)
+    if not any(key in schema for key in ("$ref", *_COMBINATORS, *_OPENERS)):  # a tool without parameters
+        schema["additionalProperties"] = False
+    return schema
+
+
+def prepare_answer_schema(schema: Mapping[str, Any], rigour: Rigour) -> dict[str, Any]:
+    """Unlike a tool's arguments, an answer may be any value. `rigour` is at least `STRUCTURE`."""
+    return _Rewriter(schema, rigour).rewrite_root()
 
 
 class _Rewriter:
@@ -51,8 +59,6 @@ class _Rewriter:
 
     def rewrite_root(self) -> dict[str, Any]:
         schema: dict[str, Any] = self._rewrite(self._root, close=True)
-        if not any(key in schema for key in ("$ref", *_COMBINATORS, *_OPENERS)):  # a tool without parameters
-            schema["additionalProperties"] = False
         definitions = {}
         for index, (reference, close) in enumerate(self._targets):  # which grows meanwhile
             if index > MAX_REFERENCE_DEPTH:

@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from tplocal.app.server.anthropic.tools import MessagesTools
 from tplocal.app.server.bodies import Json
-from tplocal.app.server.content import Content, system_text, text_of
+from tplocal.app.server.content import Content, result_text, system_text, text_of
 from tplocal.app.server.options import Format, GenerationBody
-from tplocal.app.server.tools import tool_call
+from tplocal.app.server.tools import block_call
 from tplocal.core.errors import InputError
 from tplocal.core.text.chat_request import ChatRequest
 
@@ -46,7 +46,8 @@ class MessagesBody(GenerationBody, kw_only=True):
     output_format: Format | None = None  # where older clients put output_config.format
 
     def sampling(self) -> Json:
-        return super().sampling() | {"max_tokens": self.max_tokens, "stop": self.stop_sequences}
+        stop = [each for each in self.stop_sequences or () if each]
+        return super().sampling() | {"max_tokens": self.max_tokens, "stop": stop}
 
     def _own_effort(self) -> str | None:
         configs = [*(message.output_config for message in reversed(self.messages)), self.output_config]
@@ -96,7 +97,7 @@ def _turn(role: str, blocks: list[Json], tools: MessagesTools) -> list[Json]:
         if kind == "tool_result":
             results.append(_result(block, tools))
         elif kind == "tool_use":
-            calls.append(tool_call(text_of(block.get("id")), text_of(block.get("name")), block.get("input") or {}))
+            calls.append(block_call(block))
         elif kind == "thinking":
             thoughts.append(text_of(block.get("thinking")))
         else:
@@ -110,6 +111,6 @@ def _turn(role: str, blocks: list[Json], tools: MessagesTools) -> list[Json]:
 
 def _result(block: Json, tools: MessagesTools) -> Json:
     content = block.get("content")
-    text = text_of(list(map(tools.read, content)) if isinstance(content, list) else content)
+    text = result_text(list(map(tools.read, content)) if isinstance(content, list) else content)
     text = f"Error: {text}" if block.get("is_error") else text
     return {"role": "tool", "content": text, "tool_call_id": text_of(block.get("tool_use_id"))}

@@ -28,7 +28,11 @@ async def chat_completions(request: Request) -> Response:
             fresh = answers[index].generation.choices[reported[index] :]
             reported[index] += len(fresh)
             logprobs = {"content": token_logprobs(context.client.codec, fresh), "refusal": None}
-        return envelope.choice(index, content, logprobs, answers[index].finish_reason if last else None)
+        finish: str | None = answers[index].finish_reason if last else None
+        if body.legacy_functions:
+            content = {key: _with_function_call(message) for key, message in content.items()}
+            finish = "function_call" if finish == "tool_calls" else finish
+        return envelope.choice(index, content, logprobs, finish)
 
     async def chunks() -> AsyncIterator[Json]:
         for index in range(len(answers)):
@@ -50,6 +54,12 @@ def _function_call(name: str, arguments: str) -> Json:
 
 def _custom_call(name: str, arguments: str) -> Json:
     return {"id": new_id("call_"), "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}}
+
+
+def _with_function_call(message: Json) -> Json:
+    """A message or a delta, with its one call in the legacy form."""
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"function_call": message["tool_calls"][0]["function"]} if "tool_calls" in message else rest
 
 
 def _reasoning(text: str) -> Json:

@@ -5,10 +5,10 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tplocal.app.server.bodies import Json
-from tplocal.app.server.content import Content, system_text, text_of
+from tplocal.app.server.content import Content, result_text, system_text, text_of
 from tplocal.app.server.openai.choices import ChoicesBody, TopCount
 from tplocal.app.server.options import Format, GenerationBody
-from tplocal.app.server.tools import CustomTool, Function, Toolset, tool_call
+from tplocal.app.server.tools import CustomTool, Function, Toolset, block_call, tool_call
 from tplocal.core.errors import InputError
 from tplocal.core.text.chat_request import ChatRequest
 
@@ -45,16 +45,19 @@ class Message(Struct):
 
     def for_template(self) -> Json:
         calls = self.tool_calls or ([_ToolCall(self.function_call)] if self.function_call else [])
-        # Clients that also speak Anthropic's dialect keep its thinking blocks among the content.
+        # Clients that also speak Anthropic's dialect keep its thinking and tool_use blocks among the content.
         parts = self.content if isinstance(self.content, list) else []
-        thoughts = [part.get("thinking") for part in parts if isinstance(part, dict)]
+        blocks = [part for part in parts if isinstance(part, dict)]
+        thoughts = [block.get("thinking") for block in blocks]
+        uses = [block_call(block) for block in blocks if block.get("type") == "tool_use"]
         extras = {
             "name": self.name,
             "reasoning_content": text_of(self.reasoning_content or self.reasoning or thoughts),
-            "tool_calls": [call.for_template() for call in calls],
+            "tool_calls": [call.for_template() for call in calls] or uses,
             "tool_call_id": self.tool_call_id,
         }
-        content = system_text(self.content) if self.role == "system" else text_of(self.content or self.refusal)
+        read = {"system": system_text, "tool": result_text}.get(self.role, text_of)
+        content = read(self.content or self.refusal)
         return {"role": self.role, "content": content} | {key: each for key, each in extras.items() if each}
 
 
@@ -88,12 +91,7 @@ class _ToolChoice(_Tool):
 
 
 class ChatBody(ChoicesBody, kw_only=True):
-    refused = GenerationBody.refused | {
-        "audio": (),
-        "modalities": (["text"],),
-        "functions": ([],),
-        "function_call": ("none",),
-    }
+    refused = GenerationBody.refused | {"audio": (), "modalities": (["text"],)}
 
     messages: list[Message]
     max_completion_tokens: int | None = None
@@ -102,6 +100,8 @@ class ChatBody(ChoicesBody, kw_only=True):
     tools: list[_Tool] | None = None
     tool_choice: Literal["none", "auto", "required", "any"] | _ToolChoice | None = None
     parallel_tool_calls: bool | None = None
+    functions: list[Function] | None = None
+    function_call: Literal["none", "auto"] | Function | None = None
     response_format: Format | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool | None = None
@@ -113,6 +113,11 @@ class ChatBody(ChoicesBody, kw_only=True):
     def custom_tools(self) -> set[str]:
         return {tool.name for tool in self.tools or () if tool.type == "custom"}
 
+    @property
+    def legacy_functions(self) -> bool:
+        """OpenAI's form from before `tools`, whose answer has at most one call, as `function_call`."""
+        return bool(self.functions) and not self.tools
+
     def _choose_tools(self) -> tuple[list[Json], list[str], bool]:
         """The tools to offer, those of which one must be called, and whether several calls may come."""
         toolset = Toolset()
@@ -121,10 +126,14 @@ class ChatBody(ChoicesBody, kw_only=True):
                 toolset.offer(tool.definition.for_template())
             else:
                 toolset.leave_out(tool.type)
-        choice = self.tool_choice or "auto"
+        for function in self.functions or ():
+            toolset.offer(function.for_template())
+        choice = self.tool_choice or (self.functions and self.function_call) or "auto"
         if isinstance(choice, str):
             choice = _ToolChoice(choice)
-        parallel = self.parallel_tool_calls is not False
+        elif isinstance(choice, Function):
+            choice = _ToolChoice(function=choice)
+        parallel = self.parallel_tool_calls is not False and not self.legacy_functions
         if choice.type in _MODES:  # clients that also speak Anthropic's dialect send the mode as an object
             return *toolset.choose(_MODES[choice.type]), parallel
         if allowed := choice.allowed_tools:

@@ -4,7 +4,7 @@ from itertools import groupby
 from typing import Any
 
 from tplocal.app.server.bodies import Json, convert
-from tplocal.app.server.content import json_text, system_text, text_of
+from tplocal.app.server.content import json_text, result_text, system_text, text_of
 from tplocal.app.server.openai.responses_tools import ResponsesTools, function_name, past_arguments
 from tplocal.app.server.tools import tool_call
 
@@ -73,7 +73,7 @@ def _output_text(item: Json) -> str:
     output = item.get("output")
     if item["type"] == "shell_call_output" and isinstance(output, list):
         return json_text(output)
-    return text_of(item.get("status") if output is None else output)
+    return result_text(item.get("status") if output is None else output)
 
 
 def _assistant_message(items: list[Json]) -> Json:

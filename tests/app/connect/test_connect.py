@@ -205,3 +205,20 @@ def test_a_launch_that_fails_meanwhile_gives_its_cause(home, tiny, monkeypatch):
 def test_requests_go_past_a_proxy(monkeypatch, variables, exempt):
     monkeypatch.setattr(os, "environ", variables)
     assert proxy_exemption("127.0.0.1") == ({"no_proxy": exempt, "NO_PROXY": exempt} if exempt else {})
+
+
+def test_opencode_keeps_the_users_own_inline_config(monkeypatch):
+    endpoint = Endpoint("http://127.0.0.1:1/v1", "m", "{env:HOME}", CONTEXT)
+    own = {"permission": {"bash": "deny"}, "model": "other/m", "provider": {"other": {"apiKey": "{env:OTHER}"}}}
+    monkeypatch.setenv("OPENCODE_CONFIG_CONTENT", json.dumps(own))
+    text = AGENTS["opencode"].invocation(endpoint).variables["OPENCODE_CONFIG_CONTENT"]
+    config = json.loads(text)
+    assert (config["permission"], config["model"]) == (own["permission"], "tplocal/m")
+    assert list(config["provider"]) == ["other", "tplocal"]
+    assert "{env:OTHER}" in text
+    assert "{env:HOME}" not in text
+
+    for broken in ("[]", '{"provider": 1}', "{} // mine"):
+        monkeypatch.setenv("OPENCODE_CONFIG_CONTENT", broken)
+        with pytest.raises(InputError, match="OPENCODE_CONFIG_CONTENT is set"):
+            AGENTS["opencode"].invocation(endpoint)

@@ -2,7 +2,9 @@
 
 import json
 
-from support.dialects import ASK, call
+import pytest
+
+from support.dialects import ASK, READERS, call
 
 PIXELS = "iVBORw0KGgo"
 IMAGE_URL = f"data:image/png;base64,{PIXELS}"
@@ -68,3 +70,30 @@ def test_claude_codes_billing_line_does_not_change_the_prompt(model):
     system = [{"type": "text", "text": "x-anthropic-billing-header: cch=1f;"}, {"type": "text", "text": "Be brief."}]
     model.claude.messages.create(model="any", system=system, messages=[ASK], max_tokens=9)
     assert model.prompt.startswith("<|start|>system: Be brief.<|end|>")
+
+
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [
+        ({"type": "file", "size": 3}, '{"type": "file", "size": 3}'),
+        ({"type": "text", "text": "One"}, "One"),
+        ({"type": "image_url", "image_url": {"url": IMAGE_URL}}, NOTE),
+        ([{"type": "json", "json": {"type": "row", "id": 7}}], '{"type": "row", "id": 7}'),
+        ([{"type": "resource", "resource": {"uri": "a.txt", "text": "Body"}}], "a.txt\nBody"),
+        ([{"type": "resource", "resource": {"uri": "a.png", "blob": PIXELS}}], "a.png"),
+    ],
+)
+def test_a_structured_result_keeps_its_data(result, text):
+    histories = {
+        "chat": {"messages": [{"role": "tool", "content": result}]},
+        "responses": {"input": [{"type": "function_call_output", "output": result}]},
+        "messages": {"messages": [{"role": "user", "content": [{"type": "tool_result", "content": result}]}]},
+    }
+    for dialect, fields in histories.items():
+        assert READERS[dialect](fields).messages[-1]["content"] == text
+
+
+def test_a_tool_use_block_in_a_chat_completion_is_a_call():
+    made = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "read", "input": {"path": "a"}}]}
+    [past] = READERS["chat"]({"messages": [ASK, made]}).messages[-1]["tool_calls"]
+    assert past["function"] == {"name": "read", "arguments": {"path": "a"}}

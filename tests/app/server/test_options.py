@@ -91,6 +91,7 @@ SCHEMA = {"type": "integer"}
         ({"thinking": {"type": "enabled", "budget_tokens": 7}}, "thinking_budget", 7),
         ({"reasoning": {"max_tokens": 7}}, "thinking_budget", 7),
         ({"thinking_budget": 7}, "thinking_budget", 7),
+        ({"thinking_budget": 7.0}, "thinking_budget", 7),
         ({"thinking_token_budget": 0}, "thinking_budget", 0),
         ({"thinking_budget_tokens": 7}, "thinking_budget", 7),
         ({"thinking_budget_tokens": -1}, "thinking_budget", None),
@@ -98,6 +99,13 @@ SCHEMA = {"type": "integer"}
 )
 def test_constraints_and_budgets_reach_the_chat_request(read, options, field, value):
     assert getattr(read(options), field) == value
+
+
+@pytest.mark.parametrize(("strict", "expected"), [({}, True), ({"strict": True}, True), ({"strict": False}, False)])
+def test_a_schema_is_strict_unless_its_format_says_otherwise(strict, expected):
+    kind, schema = {"type": "json_schema"}, {"schema": SCHEMA} | strict
+    assert READERS["chat"]({"response_format": kind | {"json_schema": schema}}).strict_schema is expected
+    assert READERS["responses"]({"text": {"format": kind | schema}}).strict_schema is expected
 
 
 @pytest.mark.parametrize("path", BODIES)

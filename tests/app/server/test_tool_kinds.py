@@ -4,7 +4,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
-from support.dialects import ASK, PATH_SCHEMA, call
+from support.dialects import ASK, PATH_SCHEMA, READERS, call
 from support.scripted_api import CutOff
 
 READ = {"type": "function", "name": "read", "parameters": PATH_SCHEMA, "strict": False}
@@ -168,3 +168,26 @@ def test_a_tool_that_claude_code_loads_is_described_in_place(model, declared, lo
     assert (use.name, use.input) == ("read", {"path": "a"})
     assert model.prompt.startswith(before)
     assert "Reads a file." in model.prompt
+
+
+def test_legacy_functions_are_answered_with_one_function_call(model):
+    model.says = call("read", path="a") + call("read", path="b")
+    request = {"model": "any", "messages": [ASK], "functions": [{"name": "read", "parameters": PATH_SCHEMA}]}
+    [choice] = ChatCompletion.model_validate(model.gpt.chat.completions.create(**request).to_dict()).choices
+    assert (choice.finish_reason, choice.message.tool_calls) == ("function_call", None)
+    assert choice.message.function_call.to_dict() == {"name": "read", "arguments": '{"path": "a"}'}
+
+    chunks = [chunk.choices[0] for chunk in model.gpt.chat.completions.create(**request, stream=True)]
+    pieces = [chunk.delta.function_call for chunk in chunks if chunk.delta.function_call]
+    assert (pieces[0].name, "".join(piece.arguments for piece in pieces)) == ("read", '{"path": "a"}')
+    assert chunks[-1].finish_reason == "function_call"
+
+    history = [ASK, choice.message.to_dict(), {"role": "function", "name": "read", "content": "Empty"}]
+    model.gpt.chat.completions.create(**request | {"messages": history})
+    assert f"{call('read', path='a')}<|end|><|start|>tool: Empty<|end|>" in model.prompt
+
+
+def test_a_legacy_function_call_forces_or_forbids_the_call():
+    functions = {"functions": [{"name": "read"}, {"name": "write"}]}
+    assert READERS["chat"](functions | {"function_call": {"name": "write"}}).required_tools == ["write"]
+    assert READERS["chat"](functions | {"function_call": "none"}).tools == []

@@ -135,3 +135,19 @@ def test_reasoning_stays_free_before_a_schema(codec_for, end, opening):
 def test_what_cannot_be_enforced_is_named(codec_for, schema, words):
     with pytest.raises(InputError, match=words):
         random_answer(codec_for(""), ChatRequest(HELLO, json_schema=schema), 0)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"type": "array", "items": {"const": 1}, "maxItems": 2, "uniqueItems": True},
+        {"type": "string", "maxLength": 2, "pattern": "^(?!x)"},
+    ],
+)
+def test_a_schema_that_is_not_strict_keeps_what_can_be_enforced(codec_for, value):
+    def schema(value):
+        return {"type": "object", "properties": {"n": value}, "required": ["n"], "additionalProperties": False}
+
+    request = ChatRequest(HELLO, json_schema=schema(value), strict_schema=False)
+    [answer] = random_answer(codec_for(""), request, 0)
+    jsonschema.validate(json.loads(answer.text), schema({"type": value["type"]}))
