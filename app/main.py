@@ -80,7 +80,8 @@ def main() -> None:
         _run()
     except _StopRequested as stop:
         # For these commands, 0 is a verdict.
-        sys.exit(128 + stop.args[0] if sys.argv[1:2] in (["doctor"], ["plan"], ["selftest"]) else 0)
+        verdicts = ("doctor", "plan", "selftest", "models", "pull", "rm")
+        sys.exit(128 + stop.args[0] if sys.argv[1:] and sys.argv[1] in verdicts else 0)
     except StoppedError:
         pass
     except TplocalError as error:

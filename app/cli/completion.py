@@ -32,6 +32,13 @@ def models() -> Iterable[str]:
 
 
 @_completer
+def repositories() -> Iterable[str]:
+    from tplocal.core.checkpoint.hub_cache import cached_repositories
+
+    return cached_repositories()
+
+
+@_completer
 def profiles() -> Iterable[str]:
     from tplocal.profiles.store import profile_names
 

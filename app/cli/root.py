@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tplocal.app.cli.commands import chat, connect, diagnostics, instances, plan, profile, serve
+from tplocal.app.cli.commands import chat, connect, diagnostics, instances, library, plan, profile, serve
 from tplocal.app.cli.options import (
     MODEL_KEYWORDS,
     PROFILE_KEYWORDS,
@@ -33,6 +33,9 @@ app = typer.Typer(
 app.command("chat")(chat.chat)
 app.command("serve")(serve.serve)
 app.command("plan")(plan.plan)
+app.command("models")(library.models)
+app.command("pull")(library.pull)
+app.command("rm")(library.rm)
 app.command("service")(serve.service)
 app.command("ps")(instances.ps)
 app.command("attach")(instances.attach)

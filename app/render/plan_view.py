@@ -14,7 +14,7 @@ from tplocal.app.render.rich_text import plain, problem_view
 from tplocal.app.render.wording import device_name, devices
 from tplocal.core.plan.findings import shortfall
 from tplocal.core.plan.links import Need
-from tplocal.core.plan.parallel_plan import ParallelPlan, RankPlan
+from tplocal.core.plan.parallel_plan import RankPlan
 from tplocal.core.plan.plan import Plan
 from tplocal.core.text.printable import printable
 from tplocal.core.units import format_bytes, format_parameters
@@ -64,7 +64,7 @@ def _verdict(plan: Plan) -> Text:
     text = Text.assemble(text, verdict, f": {how} on {devices(plan)} ({plan.reason})")
     if plan.fits:
         text.append(f"\nContext {parallel.context:,} tokens, cache {parallel.scheduler_config.cache_tokens:,} tokens, ")
-        text.append(f"{_speed(parallel)} tok/s predicted")
+        text.append(f"{format_speed(parallel.tokens_per_second)} tok/s predicted")
         if plan.max_context > parallel.context:
             text.append(f"\n--context max gives {plan.max_context:,} tokens")
         if draft := plan.checkpoint.draft:
@@ -74,8 +74,8 @@ def _verdict(plan: Plan) -> Text:
     return text
 
 
-def _speed(parallel: ParallelPlan) -> str:
-    return f"{parallel.tokens_per_second:.{0 if parallel.tokens_per_second >= 100 else 1}f}"
+def format_speed(tokens_per_second: float) -> str:
+    return f"{tokens_per_second:.{0 if tokens_per_second >= 100 else 1}f}"
 
 
 def _bars(plan: Plan) -> Iterator[RenderableType]:
@@ -155,7 +155,7 @@ def _alternatives(plan: Plan) -> Iterator[RenderableType]:
                 ",".join(str(gpu.index) for gpu in option.gpus),
                 option.fabric.describe(),
                 f"{option.context:,}" if option.fits else shortfall(option),
-                _speed(option) if option.fits else "-",
+                format_speed(option.tokens_per_second) if option.fits else "-",
                 style="bold" if chosen else "" if option.fits else "dim",
             )
         yield table

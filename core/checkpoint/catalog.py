@@ -1,16 +1,24 @@
-"""The model picker's entries: cached, in folders, suggested and on the hub. Only their configs are read."""
+"""The models to choose from: cached, in folders, suggested and on the hub. Only their configs are read."""
 
 import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
 from tplocal.core.checkpoint.checkpoint import CONFIG, Checkpoint, read_config
 from tplocal.core.checkpoint.files import MAX_CONFIG_BYTES, read_json
-from tplocal.core.checkpoint.hub_cache import cached_models
+from tplocal.core.checkpoint.hub_cache import (
+    all_snapshots,
+    cached_models,
+    cached_repositories,
+    cached_snapshot,
+    repository_folder,
+)
+from tplocal.core.checkpoint.hub_removal import files_under
 from tplocal.core.checkpoint.resolve import EXAMPLE_MODEL
 from tplocal.core.checkpoint.shapes import shape_config
 from tplocal.core.errors import InputError, TplocalError
@@ -44,6 +52,7 @@ _HUB_QUERY_LIMIT = 60
 # Pipeline tags. Multimodal models have one of the last two, and tplocal runs their text model.
 _TASKS = ("text-generation", "image-text-to-text", "any-to-any")
 _MAX_FOLDER_RESULTS = 50
+_TEXT_SUFFIXES = (".json", ".jinja", ".txt", ".md", ".model")
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,7 @@ class Entry:
     name: str
     source: Origin
     read_config: Callable[[], dict[str, Any]] | None = field(default=None, compare=False)
+    folder: Path | None = field(default=None, compare=False)  # None unless it is on this machine
 
     @cached_property
     def sketch(self) -> Checkpoint | TplocalError | None:
@@ -83,16 +93,34 @@ def on_this_machine() -> list[Entry]:
     """The hub's cache, and folders in the working folder and in ~/models."""
     entries = []
     with suppress(OSError):
-        entries += [Entry(name, "cached", partial(read_config, folder)) for name, folder in cached_models().items()]
+        entries += [_local(name, "cached", folder) for name, folder in cached_models().items()]
     for parent in ("./", "~/models/", *(f"{name}/" for name in _complete_path("~/models/"))):
         entries += in_folders(parent)
     return entries
 
 
+def other_cached() -> list[Entry]:
+    """Repositories that fill the disk and that `on_this_machine` leaves out: other formats, and unfinished downloads.
+
+    One with only the small files that a plan fetches is left out here too.
+    """
+    entries = []
+    for name in sorted(set(cached_repositories()) - cached_models().keys()):
+        folder = repository_folder(name)
+        stored = chain(folder.glob("blobs/*.incomplete"), files_under(folder / "snapshots"))
+        if any(path.suffix not in _TEXT_SUFFIXES for path in stored):
+            entries.append(_local(name, "cached", cached_snapshot(name) or next(iter(all_snapshots(name)), folder)))
+    return entries
+
+
+def _local(name: str, source: Origin, folder: Path) -> Entry:
+    return Entry(name, source, partial(read_config, folder), folder)
+
+
 def in_folders(typed: str) -> list[Entry]:
     """The model folders whose paths begin with what was typed."""
     names = [name for name in _complete_path(typed) if _holds_a_model(expanded(name))]
-    return [Entry(name, "folder", partial(read_config, expanded(name))) for name in names[:_MAX_FOLDER_RESULTS]]
+    return [_local(name, "folder", expanded(name)) for name in names[:_MAX_FOLDER_RESULTS]]
 
 
 def _complete_path(typed: str) -> list[str]:

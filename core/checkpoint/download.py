@@ -19,6 +19,7 @@ from msgspec import Struct
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.checkpoint.hub_cache import RemoteFile, cache_root
+from tplocal.core.checkpoint.usage import using
 from tplocal.core.errors import InputError, MachineError, Problem, StoppedError
 from tplocal.core.parent_process import own_import_path
 
@@ -70,9 +71,10 @@ def download_checkpoint(
     def report_overall(done: int) -> None:
         report(finished_bytes + done, total_bytes)
 
-    for part in checkpoint.with_draft:
-        download(Job(part.name, part.folder, part.downloads, OUTAGE_SECONDS), stop, notify, report_overall)
-        finished_bytes += sum(file.size for file in part.downloads)
+    with using(checkpoint):
+        for part in checkpoint.with_draft:
+            download(Job(part.name, part.folder, part.downloads, OUTAGE_SECONDS), stop, notify, report_overall)
+            finished_bytes += sum(file.size for file in part.downloads)
 
 
 def download(

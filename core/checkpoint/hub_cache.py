@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tplocal.core.checkpoint.sources.registry import WEIGHT_SUFFIXES
+from tplocal.core.checkpoint.sources.registry import WEIGHT_SUFFIXES, local_entry_file, local_weight_files
 from tplocal.core.fs import expanded, write_atomically
 
 _COMMIT_PREFIX = re.compile(r"[0-9a-f]{7,40}")
@@ -84,6 +84,11 @@ def snapshot_with_weights(repository: str) -> Path | None:
             if snapshot and any(path.suffix in WEIGHT_SUFFIXES for path in snapshot.iterdir()):
                 return snapshot
     return None
+
+
+def has_all_weights(snapshot: Path) -> bool:
+    # Without an index, nothing tells whether a shard is missing.
+    return bool(local_entry_file(snapshot)) and all(path.exists() for path in local_weight_files(snapshot))
 
 
 def cached_models() -> dict[str, Path]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
+from tplocal.core.checkpoint.usage import using
 from tplocal.core.hardware.host import cores_of_node
 from tplocal.core.hardware.machine import Gpu
 from tplocal.core.launch.environment import rank_environment, rank_threads
@@ -38,15 +39,16 @@ def running_ranks(
 ) -> Iterator[list[RankProcess]]:
     """Those of this host, which come first. Rank 0 takes over the sockets to the ranks of other hosts."""
     ranks: list[RankProcess] = []
-    try:
-        model = plan.checkpoint.model
-        if not model.is_native:
-            ranks.append(RankProcess(_transformers_config(plan, model), rank_environment(plan, 0)))
-        else:
-            _start_shards(plan, store, remote_workers, host_cache_fds, ranks)
-        yield ranks
-    finally:
-        end_ranks(ranks)
+    with using(plan.checkpoint):
+        try:
+            model = plan.checkpoint.model
+            if not model.is_native:
+                ranks.append(RankProcess(_transformers_config(plan, model), rank_environment(plan, 0)))
+            else:
+                _start_shards(plan, store, remote_workers, host_cache_fds, ranks)
+            yield ranks
+        finally:
+            end_ranks(ranks)
 
 
 def _start_shards(

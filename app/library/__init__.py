@@ -1,0 +1,1 @@
+"""The models on this machine: listing, downloading and deleting them."""

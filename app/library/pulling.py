@@ -1,0 +1,67 @@
+"""`tplocal pull`: download what a launch would, without launching."""
+
+import shlex
+import shutil
+import threading
+from collections.abc import Iterator
+
+from tplocal.app.render.console import ProgressPrinter, say
+from tplocal.app.render.wording import problem_text
+from tplocal.core.checkpoint.checkpoint import Checkpoint
+from tplocal.core.checkpoint.resolve import resolve
+from tplocal.core.errors import MachineError, Problem, TplocalError
+from tplocal.core.hardware.discovery import discover
+from tplocal.core.launch.cluster import Cluster
+from tplocal.core.launch.events import DownloadProgress
+from tplocal.core.plan.findings import disk_problem, shortfall
+from tplocal.core.plan.links import Need
+from tplocal.core.plan.planner import make_plan
+from tplocal.core.settings import Settings
+from tplocal.core.text.printable import printable
+from tplocal.core.units import format_bytes
+
+
+def pull(typed: str, settings: Settings) -> None:
+    """`typed` is MODEL, for the commands that are suggested."""
+    checkpoint = resolve(settings.model, settings.used_draft, revision=settings.revision, notify=_tell)
+    checkpoint.require_weights()
+    _require_disk(checkpoint)
+    for problem in (*checkpoint.problems, *_fit_warnings(typed, checkpoint, settings)):
+        _tell(problem)
+    outcomes = [_outcome(part) for part in checkpoint.with_draft]
+    printer = ProgressPrinter(rank_logs=False)
+    Cluster().fetch(checkpoint, threading.Event(), lambda done, total: printer(DownloadProgress(done, total)), _tell)
+    print(printable("\n".join(outcomes)))
+
+
+def _tell(problem: Problem) -> None:
+    say(problem_text(problem))
+
+
+def _require_disk(checkpoint: Checkpoint) -> None:
+    if coming := next((part for part in checkpoint.with_draft if part.downloads), None):
+        disk = Need(checkpoint.download_bytes, shutil.disk_usage(coming.folder).free)
+        if disk.short:
+            raise MachineError.from_problem(disk_problem(disk))
+
+
+def _fit_warnings(typed: str, checkpoint: Checkpoint, settings: Settings) -> Iterator[Problem]:
+    """Never a refusal: the memory may be free later, or the cache be for another machine."""
+    remedy = f"For what would help: tplocal plan {shlex.quote(typed)}"
+    try:
+        plan = make_plan(checkpoint, discover(), settings)
+    except TplocalError as error:
+        yield Problem(error.code, "warning", f"It would not start here as it is. {error.message}", error.remedy)
+        return
+    if not plan.fits:
+        message = f"{checkpoint.name} does not fit this machine now: it is {shortfall(plan.parallel)}."
+        yield Problem("does-not-fit", "warning", message, remedy)
+
+
+def _outcome(part: Checkpoint) -> str:
+    if part.commit is None:
+        return f"{part.name} is a folder, so there is nothing to download."
+    if not part.downloads:
+        return f"{part.name} is in the cache already, at commit {part.commit[:7]}."
+    size = format_bytes(sum(file.missing_bytes for file in part.downloads))
+    return f"Downloaded {part.name}, {size}, at commit {part.commit[:7]}."
