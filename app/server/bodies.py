@@ -84,6 +84,8 @@ class Body(Struct, kw_only=True):
     # A field that is not honoured, with the values at which it asks for nothing.
     refused: ClassVar[dict[str, tuple[object, ...]]] = {}
 
+    model: Any = None  # it chooses among several; a single model answers to anything
+
     @classmethod
     def read(cls: type[T], data: bytes | bytearray) -> T:
         fields = convert(decode_json(data), Json)

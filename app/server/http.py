@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
 from typing import Any, Generic, Self, TypeVar, cast
@@ -13,10 +14,12 @@ from starlette.responses import Response, StreamingResponse
 from tplocal.app.server import limits
 from tplocal.app.server.bodies import Body, Json
 from tplocal.app.server.errors import HttpError
-from tplocal.app.server.gateway import gateway, unavailable
+from tplocal.app.server.gateway import describing_client, gateway, unavailable
 from tplocal.app.server.options import GenerationBody
 from tplocal.app.server.request_log import current_trace
 from tplocal.core.client.chat import ChatStream, start_chat
+from tplocal.core.client.engine_client import EngineClient
+from tplocal.core.client.session import Session
 from tplocal.core.errors import InputError, TplocalError
 from tplocal.core.text.chat_request import ChatRequest
 from tplocal.core.units import format_bytes
@@ -25,24 +28,25 @@ T = TypeVar("T")
 B = TypeVar("B", bound=Body)
 
 KEEP_ALIVE_SECONDS = 10.0
+_DRAIN_POLL_SECONDS = 0.05
 _PIECE_BYTES = 256 * 1024
 
 
 class RequestContext(Generic[B]):
     """One request, from its arrival until its work is submitted. A failure on the way cancels what was."""
 
+    # Among several models the body chooses, so these are there only inside the context.
     body: B
+    session: Session
+    client: EngineClient
 
     def __init__(self, request: Request, schema: type[B], *, generates: bool = True) -> None:
         self._request = request
         self._schema = schema
         self._gateway = gateway(request)
-        self._session, self.client = self._gateway.current()
         self._generates = generates
         self._in_use = ExitStack()
         self._body_read = asyncio.get_running_loop().create_future()
-        self.settings = self._session.settings
-        self.model_name = self.settings.served_name
         self._trace = current_trace()
         self.generations = self._trace.generations
         self._slots = 0
@@ -50,20 +54,34 @@ class RequestContext(Generic[B]):
 
     async def __aenter__(self) -> Self:
         try:
-            # An upload that stalls holds no slot, but a full queue is refused without waiting for the upload.
-            self.reserve(1)
-            self.reserve(0)
+            if only_one := len(self._gateway.sessions) <= 1:
+                # An upload that stalls holds no slot, but a full queue is refused without waiting for the upload.
+                self._choose(None)
+                self.reserve(1)
+                self.reserve(0)
             data = await self._read()
-            self.reserve(1)
+            if only_one:
+                self.reserve(1)
             self.body = await self.run_in_thread(lambda: self._schema.read(data))
+            if not only_one:
+                self._choose(self.body.model)
+                self.reserve(1)
             self._body_read.set_result(None)
-            if self._generates:
-                await self._wake_the_model()
+            # A restart may have begun during the upload, and nobody waits for one.
+            client = describing_client(self.session)
+            self.client = client if client and not self._generates else await self._wake_the_model()
         except BaseException:
             self._leave_the_queue()
             self._end()
             raise
         return self
+
+    def _choose(self, name: object) -> None:
+        self.session = self._gateway.find(name)
+        self.settings = self.session.settings
+        self.model_name = self.settings.served_name
+        self._trace.report = self.session.report
+        describing_client(self.session)
 
     async def _read(self) -> bytearray:
         size = format_bytes(limits.MAX_BODY_BYTES)
@@ -82,13 +100,15 @@ class RequestContext(Generic[B]):
             raise HttpError(408, f"The request did not arrive whole within {limits.BODY_SECONDS:g} s.") from None
         return body
 
-    async def _wake_the_model(self) -> None:
-        self._in_use.enter_context(self._session.in_use())
+    async def _wake_the_model(self) -> EngineClient:
+        session = self.session
+        while session.draining:
+            await self._unless_client_leaves(asyncio.create_task(asyncio.sleep(_DRAIN_POLL_SECONDS)))
+        self._in_use.enter_context(session.in_use())
         try:
-            self._gateway.current()  # a restart may have begun during the upload, and nobody waits for one
-            if self._session.state != "ready":
-                await self._unless_client_leaves(self._gateway.wake(self._session))
-            self.client = self._session.engine_client
+            while session.state != "ready":  # a wait that others began may have ended before the latest sleep
+                await self._unless_client_leaves(self._gateway.wake(session))
+            return session.engine_client
         except HttpError:
             raise
         except TplocalError as error:
@@ -107,7 +127,7 @@ class RequestContext(Generic[B]):
         return work.result()
 
     def _leave_the_queue(self) -> None:
-        self._gateway.arriving -= self._slots
+        self._hold_slots(0)
         self._in_use.close()
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
@@ -134,15 +154,22 @@ class RequestContext(Generic[B]):
         """Admission control: hold exactly so many slots in the queue, or refuse with 429."""
         if not self._generates:  # clients count tokens while their own answers fill the queue
             return
-        limit = self.client.plan.parallel.scheduler_config.max_num_seqs + self._gateway.max_queue
+        plan = self.session.plan
+        client = describing_client(self.session)
+        limit = (plan.parallel.scheduler_config.max_num_seqs if plan else 1) + self._gateway.max_queue
         if answers > min(limits.MAX_ANSWERS, limit):
             raise InputError(f"One request may ask for {min(limits.MAX_ANSWERS, limit)} answers, not {answers}.")
-        if self.client.open_requests + self._gateway.arriving + answers - self._slots > limit:
+        others = (client.open_requests if client else 0) + self._gateway.arriving[self.session] - self._slots
+        if others + answers > limit:
             self._gateway.refused += 1
             message = f"The queue is full: the server takes {limit} requests at once. Try again shortly."
             raise HttpError(429, message, "queue_full")
-        self._gateway.arriving += answers - self._slots
-        self._slots = answers
+        self._hold_slots(answers)
+
+    def _hold_slots(self, count: int) -> None:
+        if count != self._slots:  # `+=` drops a session whose count is zero
+            self._gateway.arriving += Counter({self.session: count - self._slots})
+            self._slots = count
 
     async def run_in_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._gateway.threads, work)

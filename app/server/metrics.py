@@ -1,6 +1,8 @@
-"""GET /metrics: the server's and the scheduler's figures at this moment, and the session's `Metrics`."""
+"""GET /metrics: the server's and the scheduler's figures at this moment, and each session's `Metrics`."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
 
 from prometheus_client import CONTENT_TYPE_LATEST, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -8,8 +10,10 @@ from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tplocal.app.server.errors import HttpError
 from tplocal.app.server.gateway import Gateway, gateway
+from tplocal.core.client.pool import PoolMember
+from tplocal.core.client.session import Session
+from tplocal.core.errors import TplocalError
 from tplocal.core.protocol.reports import SchedulerStats
 
 # Otherwise every counter and histogram brings a second series, named `_created`.
@@ -25,19 +29,45 @@ class _ServerCollector(Collector):
         self._gateway = gateway
 
     def collect(self) -> Iterator[Metric]:
-        try:
-            session, client = self._gateway.current()
-        except HttpError:
-            yield from self._server_metrics(ready=False)
-            return
-        yield from self._server_metrics(ready=session.state == "ready" and client.healthy)
-        yield from _scheduler_metrics(client.stats, session.settings.served_name)
+        """A family may stand only once, so those of all models are merged."""
+        families: dict[str, Metric] = {}
+        for family in chain(self._server_metrics(), *map(_model_metrics, self._gateway.sessions)):
+            if family.name in families:
+                families[family.name].samples += family.samples
+            else:
+                families[family.name] = family
+        yield from families.values()
+
+    def _server_metrics(self) -> Iterator[Metric]:
+        ready = any(map(_is_ready, self._gateway.sessions))
+        refused = self._gateway.refused
+        yield GaugeMetricFamily("tplocal:ready", "1 while every rank of a model is ready.", ready)
+        yield CounterMetricFamily("tplocal:requests_refused", "Requests that found the queue full.", refused)
+
+
+def _is_ready(session: Session) -> bool:
+    with suppress(TplocalError):
+        return session.engine_client.healthy
+    return False
+
+
+def _model_metrics(session: Session) -> Iterator[Metric]:
+    name = session.settings.served_name
+    if isinstance(session, PoolMember):
+        yield _labelled(GaugeMetricFamily, "tplocal:model_loaded", "1 while it is ready.", name, _is_ready(session))
+        yield _labelled(CounterMetricFamily, "tplocal:model_loads", "How often it was loaded.", name, session.loads)
+    with suppress(TplocalError):
+        client = session.latest
+        yield from _scheduler_metrics(client.stats, name)
         yield from client.metrics.registry.collect()
 
-    def _server_metrics(self, *, ready: bool) -> Iterator[Metric]:
-        refused = self._gateway.refused
-        yield GaugeMetricFamily("tplocal:ready", "1 while every rank is ready.", ready)
-        yield CounterMetricFamily("tplocal:requests_refused", "Requests that found the queue full.", refused)
+
+def _labelled(
+    kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, description: str, model_name: str, value: float
+) -> Metric:
+    family = kind(name, description, labels=["model_name"])
+    family.add_metric([model_name], value)
+    return family
 
 
 def _scheduler_metrics(stats: SchedulerStats, model_name: str) -> Iterator[Metric]:
@@ -51,6 +81,4 @@ def _scheduler_metrics(stats: SchedulerStats, model_name: str) -> Iterator[Metri
         (counter, "spec_decode_num_draft_tokens", "Draft tokens that were verified.", stats.drafted),
         (counter, "spec_decode_num_accepted_tokens", "Draft tokens that were accepted.", stats.accepted),
     ):
-        family = kind(f"vllm:{name}", description, labels=["model_name"])
-        family.add_metric([model_name], value)
-        yield family
+        yield _labelled(kind, f"vllm:{name}", description, model_name, value)

@@ -1,15 +1,16 @@
-"""The routes that generate nothing: health, the model's name, and its tokenizer."""
+"""The routes that generate nothing: health, the models' names, and their tokenizers."""
 
 from msgspec import field
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from tplocal.app.server.bodies import Body, Json
-from tplocal.app.server.errors import HttpError
-from tplocal.app.server.gateway import gateway
+from tplocal.app.server.gateway import describing_client, gateway, unavailable
 from tplocal.app.server.http import RequestContext, json_response
 from tplocal.app.server.openai.chat_body import ChatBody, Message
 from tplocal.core.client.engine_client import EngineClient
+from tplocal.core.client.pool import PoolMember
+from tplocal.core.client.session import Session
 from tplocal.core.errors import InputError, TplocalError
 
 # Clients look for the context under the name that vLLM, OpenRouter, Groq, Mistral or Anthropic gives it.
@@ -17,8 +18,13 @@ _CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "max_con
 
 
 async def health(request: Request) -> Response:
+    sessions = gateway(request).sessions
+    # A pool takes requests whatever its models do. Their names stay behind the key.
+    if any(isinstance(each, PoolMember) and each.state not in ("failed", "stopped") for each in sessions):
+        return JSONResponse({"status": "ok"})
     try:
-        session, _ = gateway(request).current()
+        session = gateway(request).find(sessions[0].settings.served_name if sessions else None)
+        describing_client(session)
         reason = None if session.engine_client.healthy else "A rank has stopped answering."
     except TplocalError as error:
         if error.code == "asleep":
@@ -28,13 +34,18 @@ async def health(request: Request) -> Response:
 
 
 def _entries(request: Request) -> list[Json]:
-    """One for each served name, with the fields of both dialects, which share this route."""
-    session, client = gateway(request).current()
-    context = dict.fromkeys(_CONTEXT_FIELDS, client.plan.parallel.context)
+    sessions = gateway(request).sessions
+    if len(sessions) <= 1:  # scripts wait on this route for a single model
+        describing_client(gateway(request).find(None))
+    return [_entry(session, name) for session in sessions for name in session.settings.served_names]
+
+
+def _entry(session: Session, name: str) -> Json:
+    """With the fields of both dialects, which share the route."""
+    context = dict.fromkeys(_CONTEXT_FIELDS, session.plan.parallel.context) if session.plan else {}
     openai = {"object": "model", "created": 0, "owned_by": "tplocal"}
     anthropic = {"type": "model", "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
-    names = session.settings.served_names
-    return [{"id": name, "display_name": name} | openai | anthropic | context for name in names]
+    return {"id": name, "display_name": name, "state": session.state} | openai | anthropic | context
 
 
 async def list_models(request: Request) -> Response:
@@ -46,17 +57,26 @@ async def list_models(request: Request) -> Response:
 async def retrieve_model(request: Request) -> Response:
     entries = {entry["id"]: entry for entry in _entries(request)}
     if request.path_params["name"] not in entries:
-        raise HttpError(404, f"The model here is {' or '.join(entries)}.", "model_not_found")
+        raise gateway(request).not_found(request.path_params["name"])
     return json_response(entries[request.path_params["name"]])
 
 
 async def tokenizer_info(request: Request) -> Response:
     """As vLLM's, from which lm-eval learns the special tokens and the chat template."""
-    _, client = gateway(request).current()
+    session = gateway(request).find(request.query_params.get("model"))
+    client = describing_client(session) or await _first_client(request, session)
     codec = client.codec
     tokens = dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token")) | codec.special_tokens
     context = client.plan.parallel.context
     return json_response(tokens | {"chat_template": codec.template_source or None, "model_max_length": context})
+
+
+async def _first_client(request: Request, session: Session) -> EngineClient:
+    with session.in_use():
+        try:
+            return await gateway(request).wake(session)
+        except TplocalError as error:
+            raise unavailable(error) from None
 
 
 class TokenizeBody(ChatBody, kw_only=True):

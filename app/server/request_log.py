@@ -69,7 +69,7 @@ class RequestLog:
             raise
         finally:
             _trace.reset(token)
-            self._report(trace.ended(status, client_left=client_left))
+            (trace.report or self._report)(trace.ended(status, client_left=client_left))
 
 
 def _route(scope: Scope) -> str:

@@ -13,6 +13,7 @@ from tplocal.app.server.gateway import Gateway
 from tplocal.app.server.guard import Guard, cannot_listen, listening_address
 from tplocal.app.server.request_log import RequestLog
 from tplocal.app.server.routes import build_api
+from tplocal.core.client.pool import ModelPool
 from tplocal.core.client.session import Session
 from tplocal.core.errors import InputError, change
 from tplocal.core.launch.events import Event
@@ -37,12 +38,14 @@ class ApiServer:
         self._thread = threading.Thread(target=self._server.run, name="tplocal-api", daemon=True)
         self._thread.start()
 
-    def serve(self, session: Session) -> None:
-        self._gateway.session = session
+    def serve(self, served: Session | ModelPool) -> None:
+        self._gateway.pool = served if isinstance(served, ModelPool) else ModelPool([served])
 
     def _report(self, event: Event) -> None:
-        if session := self._gateway.session:
-            session.report(event)
+        """For a request that went to no model."""
+        pool = self._gateway.pool
+        if pool.members:
+            (pool.default or pool.members[0]).report(event)
 
     def close(self) -> None:
         self._server.stop()

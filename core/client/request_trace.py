@@ -12,7 +12,7 @@ from pathlib import PurePath
 from tplocal.core.client.chat import ChatStream
 from tplocal.core.client.generation import Generation
 from tplocal.core.errors import ContextOverflowError, InputError, TplocalError
-from tplocal.core.launch.events import RequestEnded
+from tplocal.core.launch.events import EventHandler, RequestEnded
 
 CLIENT_LEFT = 499  # as nginx has it
 _WORD = re.compile(r"[\w.:+/-]{1,45}", re.ASCII)
@@ -30,6 +30,7 @@ class RequestTrace:
     def __init__(self, route: str, client: str) -> None:
         self.generations: list[Generation] = []
         self.chats: list[ChatStream] = []
+        self.report: EventHandler | None = None  # the log of the session that it went to, once that is known
         self._route = route
         self._client = client
         self._error = ""

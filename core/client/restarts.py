@@ -60,6 +60,7 @@ class Recovery:
         self._ready_at = time.monotonic()
 
     def fell_asleep(self) -> None:
+        self.restarting = False
         self._asleep = True
         self._ready_at = None
 

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
 
@@ -69,6 +69,7 @@ class Session:
         self.settings = settings
         self.state: State = "new"
         self.failure: TplocalError | None = None
+        self.plan: Plan | None = None  # of the latest launch
         self.rank_facts: dict[int, WorkerFacts] = {}  # of the latest launch
         self._listener = listener
         self._random_weights = random_weights
@@ -103,6 +104,10 @@ class Session:
             raise _not_ready()
         return self._last_ready
 
+    def describing_client(self) -> EngineClient | None:
+        """As `latest`, but None for a model that a request may load and that has never run."""
+        return self.latest
+
     @property
     def engine_client(self) -> EngineClient:
         """Raises the reason if the model is not ready."""
@@ -129,16 +134,36 @@ class Session:
         """Keeps the model from falling asleep. Once submitted, a request does that by itself."""
         return self._demand.held()
 
+    @property
+    def draining(self) -> bool:
+        """Another model waits for its memory. A new request lets that happen before it enters `in_use`."""
+        return self._demand.draining
+
+    def keep_alive(self, seconds: float) -> None:
+        """Replaces the idle timeout."""
+        self._demand.timeout = seconds
+
+    @property
+    def sleeps_in(self) -> float | None:
+        """Seconds, if nobody uses it meanwhile."""
+        seconds = self._demand.seconds_left
+        return seconds if self.state == "ready" and math.isfinite(seconds) else None
+
     def wait_until_ready(self, gave_up: Callable[[], bool] = lambda: False) -> EngineClient:
         """Wakes a model that is asleep, and waits out a restart."""
-        with self.in_use(), self._changed:
+        with self.in_use():
+            return self.wait_for_users(gave_up)
+
+    def wait_for_users(self, gave_up: Callable[[], bool] = lambda: False) -> EngineClient:
+        """As `wait_until_ready`, on behalf of those in `in_use`. Without any, it wakes nothing."""
+        with self._changed:
             earlier_refusal = self._cannot_wake
             while self.state not in ("failed", "stopped") and not self._serving():
                 if self._cannot_wake and self._cannot_wake is not earlier_refusal:
                     raise self._cannot_wake
                 if gave_up():
                     raise StoppedError
-                if self.state == "asleep":
+                if self.state == "asleep" and self._demand.users:
                     self._demand.wake_requested.set()
                 self._changed.wait(_POLL_SECONDS)
             return self.engine_client
@@ -212,13 +237,8 @@ class Session:
             from tplocal.core.launch.multinode.head_node import form_cluster
 
             self._cluster = form_cluster(self.settings.interface, self._stop)
-        settings = self.settings
-        checkpoint = resolve(
-            settings.model, settings.used_draft, revision=settings.revision, stop=self._stop, notify=self._notify
-        )
-        if not self._random_weights:
-            checkpoint.require_weights()
-        codecs = CodecCache(settings.chat_template and template_from_option(settings.chat_template))
+        checkpoint = self._resolve()
+        codecs = self._codecs  # a template that cannot be read is told before any download
         plan: Plan | None = self._plan(checkpoint)
         if self._cluster.num_worker_nodes or checkpoint.needs_download:
             checkpoint = self._fetch(checkpoint)
@@ -227,12 +247,30 @@ class Session:
             codecs.checked_for(plan or self._plan(checkpoint))
             self._make_room()
             plan = None
-        self._serve_or_recover(lambda: plan or self._plan(checkpoint), codecs)
-        while True:
-            self._serve_or_recover(partial(self._plan_again, checkpoint), codecs)
+        self._rest(self._serve_or_recover(lambda: self._serve(plan or self._plan(checkpoint))))
+        while True:  # another program may have taken the memory meanwhile, or changed the files
+            self._rest(
+                self._serve_or_recover(lambda: self._serve(self._as_before(self._plan(self._fetch(checkpoint)))))
+            )
+
+    def _resolve(self) -> Checkpoint:
+        settings = self.settings
+        checkpoint = resolve(
+            settings.model, settings.used_draft, revision=settings.revision, stop=self._stop, notify=self._notify
+        )
+        if not self._random_weights:
+            checkpoint.require_weights()
+        return checkpoint
+
+    @cached_property
+    def _codecs(self) -> CodecCache:
+        return CodecCache(self.settings.chat_template and template_from_option(self.settings.chat_template))
 
     def _plan(self, checkpoint: Checkpoint) -> Plan:
-        plan = make_plan(checkpoint, self._cluster.with_worker_nodes(self._machine()), self.settings)
+        return self._plan_on(checkpoint, self._cluster.with_worker_nodes(self._machine()))
+
+    def _plan_on(self, checkpoint: Checkpoint, machine: Machine) -> Plan:
+        plan = make_plan(checkpoint, machine, self.settings)
         if plan.obstacle:
             raise MachineError.from_problem(plan.obstacle)
         if self._vet:
@@ -240,9 +278,9 @@ class Session:
         self._check_not_stopped()
         return plan
 
-    def _plan_again(self, checkpoint: Checkpoint) -> Plan:
-        """Another program may have taken the memory meanwhile, or changed the files."""
-        plan = self._cluster.host_store.keeping_size(self._plan(self._fetch(checkpoint)))
+    def _as_before(self, plan: Plan) -> Plan:
+        """Later ranks keep the host cache and the fallbacks of the earlier ones."""
+        plan = self._cluster.host_store.keeping_size(plan)
         return as_plain_as(plan, self._last_ready.plan) if self._last_ready else plan
 
     def _fetch(self, checkpoint: Checkpoint) -> Checkpoint:
@@ -253,16 +291,19 @@ class Session:
             self._enter("downloading")
         self._emit(DownloadProgress(done, total))
 
-    def _serve_or_recover(self, make: Callable[[], Plan], codecs: CodecCache) -> None:
-        """Runs one set of ranks. Returns when the next is due, after a sleep or a back-off."""
-        back_off_seconds = None
+    def _serve_or_recover(self, serve: Callable[[], None]) -> float | None:
+        """Runs one set of ranks. Returns the back-off before the next, or None for a sleep."""
         try:
-            self._serve(make(), codecs)
-            self._recovery.fell_asleep()
+            serve()
         except StoppedError:
             raise
         except Exception as error:
-            back_off_seconds = self._recover(as_failure(error))
+            return self._recover(as_failure(error))
+        self._recovery.fell_asleep()
+        return None
+
+    def _rest(self, back_off_seconds: float | None) -> None:
+        """Returns when the next set of ranks is due."""
         self._check_not_stopped()
         release_memory()
         deadline = time.monotonic() + (math.inf if back_off_seconds is None else back_off_seconds)
@@ -287,9 +328,10 @@ class Session:
             self._enter("asleep" if back_off_seconds is None else "starting")
         return back_off_seconds
 
-    def _serve(self, plan: Plan, codecs: CodecCache) -> None:
+    def _serve(self, plan: Plan) -> None:
         """Until the model is stopped or falls asleep."""
-        codec = codecs.checked_for(plan)
+        codec = self._codecs.checked_for(plan)
+        self.plan = plan
         self._emit(Planned(plan))
         for problem in plan.problems:
             self._notify(problem)
@@ -299,14 +341,12 @@ class Session:
     def _supervise(self, codec: Codec, plan: Plan, on_ready: Callable[[], None]) -> None:
         def ready() -> None:
             on_ready()
-            self._demand.renew()
             self._last_ready = client
-            self._recovery.became_ready()
-            self._enter("ready")
+            self._became_ready()
 
         def falls_asleep() -> bool:
             with self._changed:
-                if self.state == "ready" and self._demand.lapsed(working=client.working):
+                if self.state == "ready" and self._should_sleep(client):
                     self._demand.wake_requested.clear()
                     self._enter("asleep")
                 return self.state == "asleep"
@@ -317,6 +357,14 @@ class Session:
         supervisor = Supervisor(plan, client, self._emit, ready, self.settings.stall_timeout)
         supervisor.run(self._cluster, self._stop, falls_asleep)
         client.end(StoppedError())
+
+    def _became_ready(self) -> None:
+        self._demand.renew()
+        self._recovery.became_ready()
+        self._enter("ready")
+
+    def _should_sleep(self, client: EngineClient) -> bool:
+        return self._demand.lapsed(working=client.working)
 
     def _check_not_stopped(self) -> None:
         if self._stop.is_set():

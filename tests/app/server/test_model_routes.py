@@ -20,7 +20,7 @@ def test_every_served_name_is_listed_with_the_context(model):
     entry = model.http.get("/v1/models/main").json()
     fields = ("max_model_len", "context_length", "context_window", "max_context_length", "max_input_tokens")
     assert {entry[field] for field in fields} == {8192}
-    with pytest.raises(openai.NotFoundError, match="main or org/alias"):
+    with pytest.raises(openai.NotFoundError, match="main, org/alias"):
         model.gpt.models.retrieve("other")
 
 

@@ -1,0 +1,153 @@
+"""Admission to a pool's memory: launches take turns, and evict the least recently used members that are in the way."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from tplocal.core.client.pool_memory import MemoryLedger
+from tplocal.core.errors import MachineError
+from tplocal.core.hardware.machine import Machine
+from tplocal.core.plan.plan import Plan
+
+_POLL_SECONDS = 0.05
+# Beside other members, a model may be this much slower than alone. A card must earn as much in the planner.
+_MIN_SPEED_SHARE = 0.9
+
+# Raises `MachineError` if the model does not fit.
+Planner = Callable[[Machine], Plan]
+
+
+class Tenant(Protocol):
+    """The part of a member that admission sees. It is called without the lock, except for `pinned`."""
+
+    name: str
+    pinned: bool
+
+    @property
+    def eviction_order(self) -> tuple[bool, float]: ...
+
+    def drain(self, draining: bool) -> None: ...
+
+
+class Admission:
+    """A member has the turn from its `claim` until it is `launched` or `released`, first come, first served."""
+
+    def __init__(self, measure: Callable[[], Machine]) -> None:
+        self._measure = measure
+        self._ledger = MemoryLedger()
+        self._loaded: list[Tenant] = []
+        self._queue: deque[Tenant] = deque()
+        self._changed = threading.Condition()  # guards all three
+
+    def estimate(self, planner: Planner) -> Plan:
+        """The plan that a model would get if every member that may be evicted were."""
+        with self._changed:
+            machine = self._ledger.machine_without(self._evictable(), self._measure())
+        return self._plan_beside_pins(planner, machine)
+
+    def claim(self, tenant: Tenant, planner: Planner, vet: Callable[[Plan], object], go_on: Callable[[], None]) -> Plan:
+        """Waits until the plan's memory is the tenant's. `vet` may raise before any eviction, and `go_on` at any wait.
+
+        `released` must follow, whether this returns or raises.
+        """
+        with self._changed:
+            self._queue.append(tenant)
+        self._wait_until(lambda: self._queue[0] is tenant, go_on)
+        while True:  # what an eviction freed is measured, and not assumed
+            with self._changed:
+                measured = self._measure()
+                candidates = self._evictable()
+                ledger = self._ledger.copy()
+            alone = self._plan_beside_pins(planner, ledger.machine_without(candidates, measured))
+            vet(alone)
+            plans = _Alternatives(planner, ledger, measured, alone, candidates)
+            if plan := plans.without([]):
+                with self._changed:
+                    self._ledger.reserve(tenant, plan, measured)
+                    self._loaded.append(tenant)
+                return plan
+            self._evict(plans.victims(), go_on)
+
+    def launched(self, tenant: Tenant) -> None:
+        with self._changed:
+            if tenant in self._queue:
+                self._ledger.launched(tenant, self._measure())
+                self._queue.remove(tenant)
+                self._changed.notify_all()
+
+    def released(self, tenant: Tenant) -> None:
+        """Its ranks have ended, or never began."""
+        with self._changed:
+            self._ledger.release(tenant)
+            self._loaded = [each for each in self._loaded if each is not tenant]
+            if tenant in self._queue:
+                self._queue.remove(tenant)
+            self._changed.notify_all()
+
+    def _evictable(self) -> list[Tenant]:
+        return [each for each in self._loaded if not each.pinned]
+
+    def _plan_beside_pins(self, planner: Planner, machine: Machine) -> Plan:
+        try:
+            return planner(machine)
+        except MachineError as error:
+            if pins := ", ".join(each.name for each in self._loaded if each.pinned):
+                message = f"{error.message} Pinned models keep their memory: {pins}."
+                raise MachineError(message, error.remedy, code=error.code) from None
+            raise
+
+    def _evict(self, victims: list[Tenant], go_on: Callable[[], None]) -> None:
+        """A victim finishes the requests that it has, and takes no more. So it is never cut off, and never stays."""
+        go_on()
+        try:
+            for each in victims:
+                each.drain(True)
+            self._wait_until(lambda: not any(each in self._loaded for each in victims), go_on)
+        finally:
+            for each in victims:
+                each.drain(False)
+
+    def _wait_until(self, done: Callable[[], bool], go_on: Callable[[], None]) -> None:
+        while True:
+            with self._changed:
+                if self._changed.wait_for(done, _POLL_SECONDS):
+                    return
+            go_on()
+
+
+class _Alternatives:
+    """A newcomer's plans after one eviction or another. Only one that is as good as `alone` counts."""
+
+    def __init__(
+        self, planner: Planner, ledger: MemoryLedger, measured: Machine, alone: Plan, candidates: Sequence[Tenant]
+    ) -> None:
+        self._planner = planner
+        self._ledger = ledger
+        self._measured = measured
+        self._alone = alone
+        self._candidates = sorted(candidates, key=lambda each: each.eviction_order)
+
+    def without(self, leaving: Sequence[Tenant]) -> Plan | None:
+        if len(leaving) == len(self._candidates):
+            return self._alone
+        try:
+            plan = self._planner(self._ledger.machine_without(leaving, self._measured))
+        except MachineError:
+            return None
+        # Clients are told the context once, so company must not shorten it. The cache may be smaller.
+        as_good = (
+            plan.parallel.context >= self._alone.parallel.context
+            and plan.parallel.tokens_per_second >= _MIN_SPEED_SHARE * self._alone.parallel.tokens_per_second
+            and plan.precision == self._alone.precision
+        )
+        return plan if as_good else None
+
+    def victims(self) -> list[Tenant]:
+        """Starts from all, and spares whom it can, the busy and the recently used first. At least one is left."""
+        victims = self._candidates
+        for candidate in reversed(self._candidates):
+            others = [each for each in victims if each is not candidate]
+            if others and self.without(others):
+                victims = others
+        return victims
