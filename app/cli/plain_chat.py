@@ -21,7 +21,8 @@ _PIPE_SECONDS = 5.0
 _MAX_PIPED_BYTES = 16 * MIB
 
 
-def require_tokenizer(plan: Plan) -> None:
+def require_chat(plan: Plan) -> None:
+    plan.require_generator()
     if any(problem.code == "no-tokenizer" for problem in plan.problems):
         raise InputError("The model has no tokenizer, so it cannot chat.", "Add its tokenizer.json to its folder.")
 

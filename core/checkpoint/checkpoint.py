@@ -16,12 +16,14 @@ from tplocal.core.checkpoint.matching import (
     with_stored_head,
     with_stored_quantization,
 )
+from tplocal.core.checkpoint.modules import read_modules
 from tplocal.core.checkpoint.sources.base import FLOAT_BYTES, StoredTensor
 from tplocal.core.checkpoint.sources.fused_experts import unfuse_experts
 from tplocal.core.checkpoint.sources.registry import SOURCES
 from tplocal.core.errors import InputError, Problem
 from tplocal.core.models.parameter_counts import with_counts
 from tplocal.core.models.registry import AnyModelSpec
+from tplocal.core.models.sentence_transformers import MODULES_KEY
 from tplocal.core.quant.registry import QUANT_CONFIG_FILES, read_quant_method
 from tplocal.core.spec.hf_config import HFConfig
 
@@ -35,6 +37,9 @@ def read_config(folder: Path) -> dict[str, Any]:
     for name, method in QUANT_CONFIG_FILES.items():
         if not config.get("quantization_config") and (folder / name).exists():
             config["quantization_config"] = {"quant_method": method} | read_json(folder / name)
+    config.pop(MODULES_KEY, None)  # only modules.json may name a module's folder
+    if modules := read_modules(folder):
+        config[MODULES_KEY] = modules
     return config
 
 
@@ -102,7 +107,7 @@ def check_checkpoint(
         message = "The model has no tokenizer, so it takes token ids only."
         remedy = f"To use text, add the tokenizer.json of the model that it was made from to {folder}."
         problems.append(Problem("no-tokenizer", "warning", message, remedy))
-    elif model.family != "baichuan" and TEKKEN not in coming and not template_source(folder):
+    elif not (model.embedder or model.family == "baichuan" or TEKKEN in coming or template_source(folder)):
         message = "The model has no chat template, so it continues text instead of answering."
         remedy = "For a conversation, choose its Instruct or Chat release, or add --chat-template FILE."
         problems.append(Problem("no-chat-template", "warning", message, remedy))

@@ -15,6 +15,7 @@ from tplocal.core.checkpoint.files import TEMPLATE_FILES, TEXT_FILES, size_limit
 from tplocal.core.checkpoint.hub_cache import RemoteFile, repository_folder, unverified_folder, write_ref
 from tplocal.core.checkpoint.hub_errors import hub_errors, unusable_answer
 from tplocal.core.checkpoint.hub_http import Retrier, read_range
+from tplocal.core.checkpoint.modules import MODULES_FILES, config_name, listed_modules, weights_name
 from tplocal.core.checkpoint.sources.base import StoredTensor, TensorCounter
 from tplocal.core.checkpoint.sources.registry import (
     WEIGHT_SUFFIXES,
@@ -73,15 +74,16 @@ class _RemoteModel:
         if CONFIG not in self._filenames:
             raise unsupported or InputError(f"{repository} has no {CONFIG}.", code="unsupported-model")
 
-        # Download only what planning needs: the config, the index and the chat template.
+        # Download only what planning needs: the config, the index, the chat template and any modules' configs.
         entry = find_entry_file(self._filenames)
         needed = [
             name
-            for name in (CONFIG, entry or "", *QUANT_CONFIG_FILES, *TEMPLATE_FILES)
+            for name in (CONFIG, entry or "", *QUANT_CONFIG_FILES, *TEMPLATE_FILES, *MODULES_FILES)
             if name in self._filenames and not name.endswith(WEIGHT_SUFFIXES)
         ]
-        small_files = self._lacking(self._map(self._locate_text_file, needed))
-        download(Job(repository, self._folder, small_files, self._outage_seconds), self._stop, self._notify)
+        self._download_now(needed)
+        module_configs = {config_name(module) for module in listed_modules(self._folder)}
+        self._download_now(sorted(module_configs.intersection(self._filenames) - {CONFIG}))
         config = read_config(self._folder)
         model = describe(config)
         if entry is None:
@@ -90,7 +92,9 @@ class _RemoteModel:
         text_names = [name for name in TEXT_FILES if name in self._filenames and name not in needed]
         text_files = self._map(self._locate_text_file, text_names)
         weight_files = {file.name: file for file in self._map(self._locate, weight_filenames(self._folder, entry))}
-        downloads = self._lacking([*text_files, *weight_files.values()])
+        dense_layers = model.embedder.dense_layers if model.embedder else []
+        dense_names = [weights_name(dense.path, self._filenames.__contains__) for dense in dense_layers]
+        downloads = self._lacking([*text_files, *weight_files.values(), *self._map(self._locate, dense_names)])
         remote = {file.name for file in downloads}
         counter = TensorCounter(repository)
 
@@ -101,6 +105,10 @@ class _RemoteModel:
         stored = {key: tensor for each in self._map(listing, list(weight_files)) for key, tensor in each.items()}
         write_ref(repository, self._revision, self._commit)
         return check_checkpoint(repository, self._folder, config, model, stored, downloads)
+
+    def _download_now(self, names: list[str]) -> None:
+        files = self._lacking(self._map(self._locate_text_file, names))
+        download(Job(self._repository, self._folder, files, self._outage_seconds), self._stop, self._notify)
 
     def _list_files(self) -> tuple[str, list[str]]:
         try:

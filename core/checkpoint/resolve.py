@@ -10,6 +10,7 @@ from tplocal.core.checkpoint.checkpoint import CONFIG, Checkpoint, check_checkpo
 from tplocal.core.checkpoint.files import TOKENIZER_FILES
 from tplocal.core.checkpoint.hub_cache import all_snapshots, cached_snapshot, unverified_folder
 from tplocal.core.checkpoint.hub_names import HubName, parse_hub_name
+from tplocal.core.checkpoint.modules import MODULES, has_module_files, local_weights
 from tplocal.core.checkpoint.sources.base import TensorCounter
 from tplocal.core.checkpoint.sources.registry import (
     list_local_tensors,
@@ -91,7 +92,12 @@ def _resolve_hub_name(name: HubName, stop: threading.Event, notify: Callable[[Pr
     cached = cached_snapshot(repository, revision)
     usable = cached if cached and _has_all_weights(cached) else None
     if usable and _needs_no_hub(usable):
-        return _open_folder(repository, usable)
+        try:
+            return _open_folder(repository, usable)
+        except InputError as error:
+            # transformers caches an embedding model without the files that make it one.
+            if error.code != "unsupported-model" or (usable / MODULES).exists():
+                raise
     if not usable and not revision:
         usable = _newest_whole_snapshot(repository)
 
@@ -129,7 +135,7 @@ def _has_all_weights(folder: Path) -> bool:
     # Without an index, nothing tells whether a shard is missing.
     if not local_entry_file(folder):
         return False
-    return all(path.exists() for path in [folder / CONFIG, *local_weight_files(folder)])
+    return all(path.exists() for path in [folder / CONFIG, *local_weight_files(folder)]) and has_module_files(folder)
 
 
 def _open_folder(name: str, folder: Path) -> Checkpoint:
@@ -145,6 +151,8 @@ def _open_folder(name: str, folder: Path) -> Checkpoint:
         raise unsupported
     if not files:
         return Checkpoint(name, folder, config, with_meta_counts(model, config), None)
+    for dense in model.embedder.dense_layers if model.embedder else ():
+        list_local_tensors(local_weights(folder, dense.path))  # which refuses a file that is missing or damaged
     counter = TensorCounter(name)
     stored = {key: tensor for path in files for key, tensor in counter.counted(list_local_tensors(path)).items()}
     return check_checkpoint(name, folder, config, model, stored, [])

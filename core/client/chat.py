@@ -86,6 +86,7 @@ def start_chat(
 
     With `allow_base_model`, a model without a chat template continues the last message, and is not refused.
     """
+    client.plan.require_generator()
     codec = client.codec
     request = client.defaults.with_effort(request)
     if allow_base_model and not codec.can_chat:

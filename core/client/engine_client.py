@@ -10,8 +10,10 @@ from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from tplocal.core.client.constraint import Constraint, ThinkingBudget
-from tplocal.core.client.generation import Generation
+from tplocal.core.client.generation import Embeddings, Generation
 from tplocal.core.client.metrics import Metrics
 from tplocal.core.client.request_defaults import RequestDefaults
 from tplocal.core.client.shared_prefix import SharedPrefixes
@@ -19,8 +21,17 @@ from tplocal.core.errors import ContextOverflowError, InputError, RankError, Tpl
 from tplocal.core.launch.events import EventHandler, StatsChanged
 from tplocal.core.launch.process import RankProcess
 from tplocal.core.plan.plan import Plan
-from tplocal.core.protocol.reports import EngineOutputs, Measured, RequestOutput, SchedulerStats
-from tplocal.core.protocol.requests import Abort, EvictPrefixes, GrammarBitmask, Measure, Request, TokenizerSize
+from tplocal.core.protocol.reports import EmbeddingOutput, EngineOutputs, Measured, RequestOutput, SchedulerStats
+from tplocal.core.protocol.requests import (
+    TOKEN_BYTES,
+    Abort,
+    EmbeddingRequest,
+    EvictPrefixes,
+    GrammarBitmask,
+    Measure,
+    Request,
+    TokenizerSize,
+)
 from tplocal.core.protocol.sampling_params import SamplingParams, parse_sampling
 from tplocal.core.spec.cache import PAGE_TOKENS
 from tplocal.core.text.codec import Codec
@@ -39,7 +50,7 @@ _GRAMMAR_THREADS = 32
 
 
 class EngineClient:
-    """Any thread may submit. Chats come through `chat.start_chat`."""
+    """Any thread may submit. Chats come through `chat.start_chat`, and texts to embed through `embeddings`."""
 
     def __init__(
         self, plan: Plan, codec: Codec, emit: EventHandler, metrics: Metrics, defaults: RequestDefaults | None = None
@@ -155,6 +166,15 @@ class EngineClient:
             raise
         return generations
 
+    def embed(self, request: EmbeddingRequest) -> Embeddings:
+        request = replace(request, id=next(self._ids))
+        num_tokens = sum(map(len, request.inputs)) // TOKEN_BYTES
+        embeddings = Embeddings(len(request.inputs), num_tokens, partial(self._release, request.id))
+        with self._lock:
+            self._require_rank0().send(request)
+            self._open[request.id] = embeddings
+        return embeddings
+
     def measure(self, command: Measure) -> list[float]:
         """Returns each rank's measurement."""
         self._measurements = queue.SimpleQueue()
@@ -187,6 +207,7 @@ class EngineClient:
             raise InputError(message, "Lower n, or send fewer prompts at once.")
 
     def check_prompt(self, prompt: list[int]) -> None:
+        self.plan.require_generator()
         if not prompt:
             raise InputError("The prompt is empty.")
         context = self.plan.parallel.context
@@ -272,6 +293,8 @@ class EngineClient:
         self.stats = report.stats
         for output in report.outputs:
             self._route(output)
+        for embedding in report.embeddings:
+            self._route_embedding(embedding)
         if stats_changed:
             self._emit(StatsChanged(report.stats))
 
@@ -282,7 +305,7 @@ class EngineClient:
         if generation is None:
             return
         if output.finish == "error":
-            generation._finish(self._non_finite_logits())
+            generation._finish(self._non_finite("logits"))
             return
         generation._receive(output)
         self.metrics.record_token(generation)
@@ -290,8 +313,20 @@ class EngineClient:
         if constraint and len(generation.tokens) >= constraint.starts_at:
             self._grammar_threads.submit(self._send_bitmask, output.id, generation, constraint)
 
-    def _non_finite_logits(self) -> RankError:
-        message = "The model produced logits that are not finite numbers."
+    def _route_embedding(self, output: EmbeddingOutput) -> None:
+        with self._lock:
+            embeddings = self._open.get(output.id)
+        if not isinstance(embeddings, Embeddings):
+            return
+        if output.vector is None:
+            embeddings._finish(self._non_finite("embeddings"))
+            return
+        embeddings._receive_vector(output.index, output.vector)
+        if embeddings.finish_reason == "stop":
+            self.metrics.record_embeddings(embeddings)
+
+    def _non_finite(self, what: str) -> RankError:
+        message = f"The model produced {what} that are not finite numbers."
         if self.plan.dtype == "float16":
             remedy = "This model overflows float16. Use --dtype bfloat16, or --dtype float32 on older cards."
             return RankError(message, remedy, code="non-finite-logits", fix=change(dtype="bfloat16"))

@@ -177,3 +177,20 @@ class Generation:
         for wake in list(self._wakers):
             with suppress(RuntimeError):  # the reader's event loop has closed
                 wake()
+
+
+class Embeddings(Generation):
+    """A request that ends with a vector for each input, and no text. It is awaited, cancelled and logged as usual."""
+
+    def __init__(self, num_inputs: int, prompt_tokens: int, release: Callable[[], None]) -> None:
+        super().__init__(prompt_tokens, IncrementalDetokenizer(lambda tokens: "", ()), StopChecker((), {}), release)
+        self.vectors = [b""] * num_inputs  # float32; all are there once it has finished with "stop"
+        self._num_missing = num_inputs
+
+    def _receive_vector(self, index: int, vector: bytes) -> None:
+        with self._lock:
+            self._last_at = time.perf_counter()
+            self.vectors[index] = vector
+            self._num_missing -= 1
+            if not self._num_missing:
+                self._finish("stop")

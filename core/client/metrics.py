@@ -46,6 +46,13 @@ class Metrics:
         histogram = Histogram(f"vllm:{name}", description, ["model_name"], registry=self.registry, buckets=buckets)
         return histogram.labels(self._model_name)
 
+    def record_embeddings(self, request: Generation) -> None:
+        """Call once it has all its vectors."""
+        self._prompt_tokens.inc(request.prompt_tokens)
+        self._prompt_lengths.observe(request.prompt_tokens)
+        self._e2e_latency.observe(request.seconds)
+        self._success["stop"].inc()
+
     def record_token(self, generation: Generation) -> None:
         """Call after the generation has received each token."""
         self.generated_tokens += 1

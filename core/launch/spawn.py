@@ -83,6 +83,7 @@ def _transformers_config(plan: Plan, model: TransformersSpec) -> TransformersWor
         threads=rank_threads(plan, 0),
         folder=str(plan.checkpoint.folder),
         vocab_size=model.vocab_size,
+        embedder=model.embedder,
         dtype=plan.dtype,
         scheduler_config=plan.parallel.scheduler_config,
     )

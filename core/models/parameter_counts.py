@@ -62,7 +62,7 @@ def with_counts(model: TransformersSpec, sizes: Mapping[str, int]) -> Transforme
 
 def with_meta_counts(model: AnyModelSpec, config: Mapping[str, Any]) -> AnyModelSpec:
     """For a config without weights. It takes seconds, once. If transformers cannot build it, the estimate stays."""
-    if model.is_native:
+    if model.is_native or model.embedder:
         return model
     request = json.dumps(config, sort_keys=True).encode()
     key = hashlib.sha256(metadata.version("transformers").encode() + request).hexdigest()[:32]

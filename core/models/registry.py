@@ -22,6 +22,7 @@ from tplocal.core.models.qwen import (
     describe_qwen3_vl_moe,
 )
 from tplocal.core.models.qwen_hybrid import describe_qwen3_5, describe_qwen3_5_moe, describe_qwen3_next
+from tplocal.core.models.sentence_transformers import MODULES_KEY, describe_embedding_model
 from tplocal.core.models.transformers_backend import TransformersSpec, describe_for_transformers
 from tplocal.core.quant.apply import with_quantization
 from tplocal.core.quant.registry import is_quantized, read_quant_method
@@ -58,6 +59,8 @@ def describe(values: Mapping[str, Any]) -> AnyModelSpec:
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise config.invalid("model_type", "the name of an architecture")
+    if config.get(MODULES_KEY):
+        return describe_embedding_model(config)
     # The architecture comes first: another quantisation is no remedy for a model that cannot be quantised.
     try:
         if not (family := FAMILIES.get(model_type.removesuffix("_text"))):

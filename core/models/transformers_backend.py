@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from tplocal.core.errors import Fix, InputError, pip_command
 from tplocal.core.settings import Dtype
+from tplocal.core.spec.embedder import EmbedderSpec
 from tplocal.core.spec.hf_config import HFConfig
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
@@ -41,10 +42,11 @@ class TransformersSpec(Struct, frozen=True, kw_only=True, tag=True):
     native_context: int
     max_context: int
     dtype: Dtype | None
+    embedder: EmbedderSpec | None = None  # with one, the model gives vectors and generates nothing
 
     @property
     def max_ranks(self) -> int:
-        return self.layers
+        return 1 if self.embedder else self.layers
 
     @property
     def active_parameters(self) -> int:
@@ -60,7 +62,7 @@ class TransformersSpec(Struct, frozen=True, kw_only=True, tag=True):
 
 
 @cache
-def _auto_classes(mapping: str) -> dict[str, str]:
+def auto_classes(mapping: str) -> dict[str, str]:
     """transformers' class for each `model_type`, read from its source because importing it takes seconds."""
     spec = importlib.util.find_spec("transformers")
     for path in (Path(spec.origin).parent / "models" / "auto").glob("*.py") if spec and spec.origin else ():
@@ -71,6 +73,10 @@ def _auto_classes(mapping: str) -> dict[str, str]:
 
 def describe_for_transformers(config: HFConfig, reason: str) -> TransformersSpec:
     _check_runnable(config)
+    return estimate_spec(config, reason)
+
+
+def estimate_spec(config: HFConfig, reason: str) -> TransformersSpec:
     text = HFConfig({**config.values, **config.section("text_config")})
 
     def first(*keys: str, default: int) -> int:
@@ -78,12 +84,14 @@ def describe_for_transformers(config: HFConfig, reason: str) -> TransformersSpec
         sizes = (value[0] if isinstance(value, list) and value else value for value in values)
         return next((size for size in sizes if type(size) is int and 0 < size < 2**31), default)
 
-    hidden = first("hidden_size", "n_embd", "n_embed", "d_model", default=4096)
+    hidden = first("hidden_size", "n_embd", "n_embed", "d_model", "dim", default=4096)
     layers = first("num_hidden_layers", "n_layer", "n_layers", "num_layers", default=32)
     heads = first("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", default=1)
     head_dim = first("head_dim", default=hidden // heads)
     kv_width = head_dim * first("num_key_value_heads", "num_kv_heads", default=1 if text.get("multi_query") else heads)
-    intermediate_size = first("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", default=4 * hidden)
+    intermediate_size = first(
+        "intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "d_ff", "hidden_dim", default=4 * hidden
+    )
     vocabulary = first("vocab_size", default=262_208)
     # Architectures old enough to have LayerNorm mostly have an MLP without a gate.
     matrices = 2 if text.get("layer_norm_epsilon") or text.get("layer_norm_eps") else 3
@@ -113,8 +121,8 @@ def describe_for_transformers(config: HFConfig, reason: str) -> TransformersSpec
 
 def _check_runnable(config: HFConfig) -> None:
     model_type, stated = config.get("model_type"), config.get("architectures")
-    causal = _auto_classes("MODEL_FOR_CAUSAL_LM_MAPPING_NAMES").get(model_type)
-    if causal is None and model_type in _auto_classes("CONFIG_MAPPING_NAMES"):
+    causal = auto_classes("MODEL_FOR_CAUSAL_LM_MAPPING_NAMES").get(model_type)
+    if causal is None and model_type in auto_classes("CONFIG_MAPPING_NAMES"):
         raise InputError(
             f"transformers has the architecture {model_type!r}, but it is not a causal language model there.",
             "Choose a model that takes and generates only text, or one of a native family.",
@@ -139,6 +147,6 @@ def _check_runnable(config: HFConfig) -> None:
     if config.get("is_encoder_decoder") or (names and not generates):
         raise InputError(
             f"The architecture {(names or [model_type])[0]!r} is not a causal language model.",
-            "Choose a model that generates text.",
+            "Choose a model that generates text, or an embedding model with sentence-transformers' modules.json.",
             code="unsupported-model",
         )

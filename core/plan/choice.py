@@ -26,6 +26,8 @@ from tplocal.core.units import counted
 USUAL_CONTEXT = 32_768
 # With less than this a model is of no use, and counts as not fitting.
 _SHORTEST_CONTEXT = 1024
+# Vectors are stored and compared for a long time, so up to this size a float32 embedding model stays in float32.
+_SMALL_EMBEDDER_PARAMETERS = 10**9
 
 
 class Choice:
@@ -116,6 +118,8 @@ class Choice:
         if self.settings.dtype or not gpus:
             return self.settings.dtype or cpu_dtype
         model = self._goal.model
+        if model.embedder and model.dtype in (None, "float32") and model.parameters <= _SMALL_EMBEDDER_PARAMETERS:
+            return "float32"
         # Cards older than Ampere have no bfloat16, which leaves only float32 for a model that overflows float16.
         if any(gpu.below(AMPERE) for gpu in gpus):
             return "float32" if model.overflows_float16 else "float16"
@@ -186,6 +190,9 @@ def _forced_tp(model: AnyModelSpec, settings: Settings, picked: Sequence[Gpu], h
         tp = len(picked)
     if tp is None and hosts > 1:
         tp = min(len(picked) or hosts, model.max_ranks)
+    if tp and tp > 1 and model.embedder:
+        remedy = "Leave --tp and --split out."
+        raise InputError("An embedding model runs on one device.", remedy, fix=change(tp="auto", split="auto"))
     if tp and not model.is_native and tp > max(1, len(set(picked))):
         raise InputError(
             "transformers runs this model in a single rank, so --tp can only choose how many cards it uses.",

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
-from tplocal.core.errors import Problem
+from tplocal.core.errors import InputError, Problem
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.plan.links import Need
 from tplocal.core.plan.parallel_plan import ParallelPlan
 from tplocal.core.settings import Dtype
+from tplocal.core.spec.embedder import EmbedderSpec
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,22 @@ class Plan:
     @property
     def fits(self) -> bool:
         return self.parallel.fits
+
+    @property
+    def embeds(self) -> bool:
+        """An embedding model gives vectors, and generates nothing."""
+        return self.checkpoint.model.embedder is not None
+
+    def require_embedder(self) -> EmbedderSpec:
+        if embedder := self.checkpoint.model.embedder:
+            return embedder
+        remedy = "Ask an embedding model, such as sentence-transformers/all-MiniLM-L6-v2."
+        raise InputError("This model generates text, and gives no embeddings.", remedy, code="not-an-embedding-model")
+
+    def require_generator(self) -> None:
+        if self.embeds:
+            remedy = "Choose a chat model, or ask this one for vectors at /v1/embeddings."
+            raise InputError("This is an embedding model, and generates no text.", remedy, code="embedding-model")
 
     @property
     def host_ram(self) -> Need:
@@ -65,18 +82,20 @@ class Plan:
 
     def as_json(self) -> dict[str, object]:
         parallel = self.parallel
+        embedder = self.checkpoint.model.embedder
         return {
             "fits": self.fits,
             "model": self.checkpoint.name,
             "family": self.checkpoint.model.family,
             "runner": parallel.backend,
+            "embedding_dimensions": embedder.dimensions if embedder else None,
             "dtype": self.dtype,
             "quantization": self.quantization or None,
             "kv_cache": "fp8" if self.fp8_cache else self.dtype,
             "speculate": bool(parallel.scheduler_config.draft_lengths),
             "draft": self.checkpoint.draft.name if self.checkpoint.draft else None,
             "parameters": self.parameters,
-            **_summary(parallel),
+            **self._summary(parallel),
             "max_context": self.max_context,
             "cache_tokens": parallel.scheduler_config.cache_tokens if parallel.fits else 0,
             "max_batch": parallel.scheduler_config.max_num_seqs,
@@ -97,7 +116,7 @@ class Plan:
                 }
                 for rank in parallel.ranks
             ],
-            "options": [{"fits": option.fits, **_summary(option)} for option in self.options],
+            "options": [{"fits": option.fits, **self._summary(option)} for option in self.options],
             "idle": [{"gpu": idle.gpu.index, "reason": idle.reason} for idle in self.idle],
             "host_ram": self.host_ram.as_json(),
             "host_cache_bytes": parallel.host_cache_bytes,
@@ -107,12 +126,11 @@ class Plan:
             "problems": [problem.as_json() for problem in self.problems],
         }
 
-
-def _summary(parallel: ParallelPlan) -> dict[str, object]:
-    return {
-        "tp": parallel.tp,
-        "gpus": [gpu.index for gpu in parallel.gpus],
-        "context": parallel.context,
-        "tokens_per_second": round(parallel.tokens_per_second, 2) if parallel.fits else 0.0,
-        "shortfall_bytes": parallel.shortfall_bytes,
-    }
+    def _summary(self, parallel: ParallelPlan) -> dict[str, object]:
+        return {
+            "tp": parallel.tp,
+            "gpus": [gpu.index for gpu in parallel.gpus],
+            "context": parallel.context,
+            "tokens_per_second": round(parallel.tokens_per_second, 2) if parallel.fits and not self.embeds else 0.0,
+            "shortfall_bytes": parallel.shortfall_bytes,
+        }

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from msgspec.structs import replace
 
 from tplocal.core.hardware.machine import Gpu
+from tplocal.core.plan.embedding import EmbeddingPlacement
 from tplocal.core.plan.links import Need, tightest
 from tplocal.core.plan.memory import GPU_RANK_HOST_BYTES, NCCL_HOST_BYTES, card_budget_bytes, launcher_bytes
 from tplocal.core.plan.native import NativePlacement
@@ -32,6 +33,8 @@ class Trial:
         self.placement: Placement
         if goal.model.is_native:
             self.placement = NativePlacement(goal, goal.model, gpus, self._shares, compact)
+        elif goal.model.embedder:
+            self.placement = EmbeddingPlacement(goal, goal.model, gpus)
         else:
             self.placement = TransformersPlacement(goal, goal.model, gpus, self._shares)
         self._scheduler_config = self.placement.scheduler_config

@@ -7,6 +7,7 @@ from msgspec import Struct
 from tplocal.core.checkpoint.sources.base import StoredTensor
 from tplocal.core.settings import Dtype
 from tplocal.core.spec.cache import PAGE_TOKENS, CacheConfig
+from tplocal.core.spec.embedder import EmbedderSpec
 from tplocal.core.spec.model import ModelSpec
 from tplocal.core.spec.shard import ModelShard
 from tplocal.core.units import ceil_div
@@ -117,6 +118,7 @@ class TransformersWorkerConfig(_BaseWorkerConfig, kw_only=True):
     weight_limits: list[int]  # the bytes of weights that each card may take
     folder: str
     vocab_size: int
+    embedder: EmbedderSpec | None = None
 
 
 AnyWorkerConfig = WorkerConfig | TransformersWorkerConfig

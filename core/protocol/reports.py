@@ -33,6 +33,12 @@ class RequestOutput(Struct, array_like=True):
     num_accepted: int = 0
 
 
+class EmbeddingOutput(Struct, array_like=True):
+    id: int
+    index: int  # among the request's inputs
+    vector: bytes | None  # float32; None if it is not finite
+
+
 class SchedulerStats(Struct, frozen=True, array_like=True):
     running: int
     waiting: int
@@ -47,6 +53,7 @@ class SchedulerStats(Struct, frozen=True, array_like=True):
 class EngineOutputs(Struct, tag=True):
     outputs: list[RequestOutput]
     stats: SchedulerStats
+    embeddings: list[EmbeddingOutput] = []
 
 
 class WorkerFacts(Struct, tag=True, kw_only=True):

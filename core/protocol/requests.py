@@ -5,6 +5,8 @@ from msgspec import Struct
 from tplocal.core.protocol.host_cache import SetHostIndex
 from tplocal.core.protocol.sampling_params import SamplingParams
 
+TOKEN_BYTES = 4
+
 
 class Request(Struct, tag=True):
     id: int
@@ -21,6 +23,14 @@ class Request(Struct, tag=True):
     shared_prefix_len: int = 0  # other chats will begin with so many, the system prompt and the tools; 0 if unknown
     # For the bench: each step verifies so many draft tokens, arbitrary ones without a draft model.
     fixed_num_draft_tokens: int | None = None
+
+
+class EmbeddingRequest(Struct, tag=True):
+    id: int
+    inputs: list[bytes]  # each one's token ids as int32, since a request may have a million
+    dimensions: int  # so many of a vector's first numbers are kept
+    normalize: bool = False  # after that cut
+    num_unpooled_tokens: int = 0  # at the start of each input
 
 
 class GrammarBitmask(Struct, tag=True):
@@ -55,4 +65,6 @@ class Measure(Struct, tag=True):
     disagreement: bool = False  # in place of those: how far the rank's hidden states lie from rank 0's
 
 
-EngineCommand = Request | GrammarBitmask | Abort | TokenizerSize | Measure | SetHostIndex | EvictPrefixes
+EngineCommand = (
+    Request | EmbeddingRequest | GrammarBitmask | Abort | TokenizerSize | Measure | SetHostIndex | EvictPrefixes
+)

@@ -100,6 +100,7 @@ def _held(weights: list[WeightSpec]) -> list[WeightSpec]:
 
 class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
     is_native: ClassVar[Literal[True]] = True
+    embedder: ClassVar[None] = None
     gives_prompt_logprobs: ClassVar[bool] = True
 
     family: str

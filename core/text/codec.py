@@ -44,7 +44,7 @@ class Codec:
         self.special_tokens = special_tokens(folder, model.family)
         self._generation_config = read_optional_json(folder / "generation_config.json")
         self._tokenizer = load_tokenizer(folder, model.family)
-        self.template_source = chat_template or template_source(folder) or ""
+        self.template_source = "" if model.embedder else chat_template or template_source(folder) or ""
         self._template = ChatTemplate(self.template_source, self.special_tokens) if self.template_source else None
         self._vocab_size = model.vocab_size
         self.context = context or model.max_context

@@ -33,6 +33,14 @@ from tplocal.core.worker.step_tracker import StepTimer, StepTracker
 _GRAMMAR_SECONDS = 0.003
 
 
+def generation_loop(
+    worker: BaseWorker, launcher: Channel[EngineCommand], *, rank: int, peers: list[Channel[WorkerCommand]]
+) -> NoReturn:
+    if rank == 0:
+        EngineCore(worker, launcher, peers).run()
+    worker_loop(worker, launcher, peers[0])
+
+
 def worker_loop(worker: BaseWorker, launcher: Channel[EngineCommand], engine_core: Channel[WorkerCommand]) -> NoReturn:
     """Every rank but 0."""
     steps = StepTracker(worker.communicator.device)

@@ -11,19 +11,16 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from tplocal.core.errors import TplocalError
 from tplocal.core.parent_process import end_with_parent
 from tplocal.core.protocol.channel import Channel, PeerGoneError
 from tplocal.core.protocol.config import STACK_SIGNAL, AnyWorkerConfig, WorkerConfig
-from tplocal.core.protocol.reports import Crash, Progress, Report
+from tplocal.core.protocol.reports import Crash, Progress
 from tplocal.core.protocol.requests import EngineCommand
 from tplocal.core.protocol.steps import WorkerCommand
 from tplocal.core.worker.import_progress import reporting_imports
-
-if TYPE_CHECKING:
-    from tplocal.core.worker.interface import BaseWorker
 
 
 def _serve(config: AnyWorkerConfig, launcher: Channel[EngineCommand]) -> NoReturn:
@@ -34,29 +31,33 @@ def _serve(config: AnyWorkerConfig, launcher: Channel[EngineCommand]) -> NoRetur
     # Importing torch takes seconds and can fail, so it waits until a failure can be reported.
     gc.disable()  # the import makes a million objects that stay, and collections would visit them again and again
     with reporting_imports(lambda modules: launcher.send(Progress("starting", modules))):
-        from tplocal.core.worker.engine_core import EngineCore, worker_loop
-
-        start_worker = _import_backend(config)
+        start_worker, run = _import_backend(config)
     gc.freeze()
     gc.enable()
 
-    peers: list[Channel[WorkerCommand]] = [Channel(socket.socket(fileno=fd), WorkerCommand) for fd in config.step_fds]
     worker = start_worker(launcher.send)
     gc.freeze()  # a full collection over the model's many objects would pause decoding
     launcher.send(Progress("ready"))
-    if config.rank == 0:
-        EngineCore(worker, launcher, peers).run()
-    worker_loop(worker, launcher, peers[0])
+    run(worker, launcher)
 
 
-def _import_backend(config: AnyWorkerConfig) -> Callable[[Callable[[Report], None]], "BaseWorker"]:
+def _import_backend(config: AnyWorkerConfig) -> tuple[Callable[..., object], Callable[..., NoReturn]]:
+    """What makes the worker, given a way to report; and the loop that takes that worker and the launcher's channel."""
+    from tplocal.core.worker.engine_core import generation_loop
+
+    peers: list[Channel[WorkerCommand]] = [Channel(socket.socket(fileno=fd), WorkerCommand) for fd in config.step_fds]
+    generate = partial(generation_loop, rank=config.rank, peers=peers)
     if isinstance(config, WorkerConfig):
         from tplocal.core.worker.worker import Worker
 
-        return partial(Worker, config)
+        return partial(Worker, config), generate
+    if config.embedder:
+        from tplocal.core.worker.embedding_engine import EmbeddingWorker, embedding_loop
+
+        return partial(EmbeddingWorker, config), embedding_loop
     from tplocal.core.worker.transformers_backend import TransformersWorker
 
-    return partial(TransformersWorker, config)
+    return partial(TransformersWorker, config), generate
 
 
 def _crash(error: BaseException) -> Crash:

@@ -142,7 +142,7 @@ class TransformersWorker:
         device = cards[0] if cards else torch.device("cpu")
 
         report(Progress("loading"))
-        with _heartbeat(report):
+        with heartbeat(report):
             model = _load(worker_config)
         self.communicator = Communicator(device)
         report(Progress("warming up"))
@@ -163,7 +163,7 @@ class TransformersWorker:
 
 
 @contextmanager
-def _heartbeat(report: Callable[[Report], None]) -> Iterator[None]:
+def heartbeat(report: Callable[[Report], None]) -> Iterator[None]:
     """transformers reports no progress, but a process that is reading weights keeps faulting pages in."""
     done = threading.Event()
 
@@ -185,13 +185,21 @@ def _heartbeat(report: Callable[[Report], None]) -> Iterator[None]:
 
 
 def _load(worker_config: TransformersWorkerConfig) -> Any:
+    model = load_pretrained(transformers.AutoModelForCausalLM, worker_config)
+    # Sampling and stopping are ours, so none of the model's own settings may act a second time.
+    model.generation_config = transformers.GenerationConfig(do_sample=False, disable_compile=True)
+    return model
+
+
+def load_pretrained(model_class: Any, worker_config: TransformersWorkerConfig, unused: tuple[str, ...] = ()) -> Any:
+    """The checkpoint may lack only the weights whose names start with one of `unused`."""
     transformers.utils.logging.disable_progress_bar()
     placement: dict[str, Any] = {}
     if len(worker_config.gpu_uuids) > 1:
         placement = {"device_map": "sequential", "max_memory": dict(enumerate(worker_config.weight_limits))}
     elif worker_config.gpu_uuids:
         placement = {"device_map": {"": 0}}
-    model, findings = transformers.AutoModelForCausalLM.from_pretrained(
+    model, findings = model_class.from_pretrained(
         worker_config.folder,
         dtype=getattr(torch, worker_config.dtype),
         trust_remote_code=False,
@@ -201,7 +209,8 @@ def _load(worker_config: TransformersWorkerConfig) -> Any:
         output_loading_info=True,
         **placement,
     )
-    if unfilled := sorted([*findings["missing_keys"], *(entry[0] for entry in findings["mismatched_keys"])]):
+    missing = [name for name in findings["missing_keys"] if not name.startswith(unused)]
+    if unfilled := sorted([*missing, *(entry[0] for entry in findings["mismatched_keys"])]):
         raise InputError(
             f"The checkpoint has no weights of the right shape for {unfilled[0]}.",
             MISMATCH_REMEDY,
@@ -211,6 +220,4 @@ def _load(worker_config: TransformersWorkerConfig) -> Any:
         raise MachineError(
             "The layers do not fit the cards as planned.", "Add a card, or lower --context.", code="does-not-fit"
         )
-    # Sampling and stopping are ours, so none of the model's own settings may act a second time.
-    model.generation_config = transformers.GenerationConfig(do_sample=False, disable_compile=True)
     return model

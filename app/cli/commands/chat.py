@@ -25,7 +25,7 @@ def chat(
     """Chat in plain text, with a running instance if there is one. With -p or a pipe, prints the answer alone."""
     from tplocal.app.cli.chat_backends import OwnLaunch, RunningInstance
     from tplocal.app.cli.launching import join_torchrun_hosts
-    from tplocal.app.cli.plain_chat import PlainChat, require_tokenizer
+    from tplocal.app.cli.plain_chat import PlainChat, require_chat
     from tplocal.app.render.console import console_session
     from tplocal.core.protocol.sampling_params import parse_sampling
 
@@ -39,7 +39,7 @@ def chat(
     if not settings.interface and (instance := _running_instance(settings, options, model)):
         PlainChat(RunningInstance(instance, settings.reasoning_effort), sampling, system).run(_question(prompt))
         return
-    with console_session(settings, vet=require_tokenizer) as session:
+    with console_session(settings, vet=require_chat) as session:
         question = _question(prompt)
         session.wait_until_ready()
         PlainChat(OwnLaunch(session), sampling, system).run(question)
