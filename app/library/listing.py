@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from tplocal.app.render.plan_view import format_speed
+from tplocal.app.render.wording import columns
 from tplocal.core.checkpoint import catalog
 from tplocal.core.checkpoint.catalog import Entry
 from tplocal.core.checkpoint.checkpoint import Checkpoint
@@ -22,7 +23,6 @@ from tplocal.core.hardware.machine import Machine
 from tplocal.core.plan.findings import shortfall
 from tplocal.core.plan.planner import make_plan
 from tplocal.core.settings import Settings
-from tplocal.core.text.printable import printable
 from tplocal.core.units import format_bytes, format_seconds
 
 Status = Literal["fits", "too-large", "incomplete", "unsupported"]
@@ -139,11 +139,7 @@ def as_json_text(models: list[LocalModel]) -> str:
 def as_table(models: list[LocalModel]) -> str:
     rows = [["NAME", "FORMAT", "SIZE", "LAST USED", "HERE"]]
     rows += [[each.name, each.format, format_bytes(each.bytes), _when(each), _fit_text(each.fit)] for each in models]
-    rows = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    justify = (str.ljust, str.ljust, str.rjust, str.ljust, str.ljust)
-    lines = ("  ".join(pad(cell, width) for pad, cell, width in zip(justify, row, widths, strict=True)) for row in rows)
-    return "\n".join(line.rstrip() for line in lines)
+    return "\n".join(columns(rows, right=(2,)))
 
 
 def _when(model: LocalModel) -> str:

@@ -43,7 +43,7 @@ def _repository_meant(typed: str) -> str:
         model = shlex.quote(str(load_profile(typed).options["model"]))
         remedy = f"To delete its model: tplocal rm {model}. To delete the profile: tplocal profile remove {typed}"
         raise InputError(f"{typed} is a profile.", remedy)
-    if exists(expanded(typed)):
+    if typed and exists(expanded(typed)):
         owner = next((each for each in cached if _lies_in(expanded(typed), each)), None)
         remedy = "Delete it yourself, if you mean to."
         if owner:

@@ -1,11 +1,14 @@
 """Sentences that the console and the TUI share."""
 
+from collections.abc import Collection, Sequence
+
 from tplocal.core.client.generation import Generation
 from tplocal.core.errors import Problem
 from tplocal.core.hardware.machine import Gpu
 from tplocal.core.launch.events import DownloadProgress
 from tplocal.core.plan.parallel_plan import ParallelPlan
 from tplocal.core.plan.plan import Plan
+from tplocal.core.text.printable import printable
 from tplocal.core.units import counted, format_bytes, listed
 
 
@@ -57,3 +60,11 @@ def reply_figures(generation: Generation) -> str:
     if generation.finish_reason != "stop":
         parts.append("stopped" if generation.finish_reason == "cancelled" else "cut off at the limit")
     return " · ".join(parts)
+
+
+def columns(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
+    """A line for each row, whatever its cells hold. The columns in `right` are aligned to the right."""
+    cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    formats = [f"{'>' if index in right else '<'}{width}" for index, width in enumerate(widths)]
+    return ["  ".join(map(format, row, formats)).rstrip() for row in cells]

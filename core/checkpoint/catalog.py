@@ -149,11 +149,11 @@ def on_the_hub(words: str) -> list[Entry]:
     with suppress(TplocalError, ValueError, LookupError, TypeError), hub_errors(words):
         found = HfApi().list_models(search=words, filter="safetensors", sort="downloads", limit=_HUB_QUERY_LIMIT)
         names = [str(model.id) for model in found if model.pipeline_tag in _TASKS]
-        return [Entry(name, "hub", partial(_remote_config, name)) for name in names[:_MAX_HUB_RESULTS]]
+        return [Entry(name, "hub", partial(remote_json, name, CONFIG)) for name in names[:_MAX_HUB_RESULTS]]
     return []
 
 
-def _remote_config(repository: str) -> dict[str, Any]:
+def remote_json(repository: str, filename: str) -> dict[str, Any]:
     """Bypasses the cache, which would gain a folder for every result of every search."""
     from huggingface_hub import hf_hub_url
 
@@ -161,7 +161,7 @@ def _remote_config(repository: str) -> dict[str, Any]:
     from tplocal.core.checkpoint.hub_http import read_range
 
     with hub_errors(repository), suppress(ValueError, RecursionError):
-        config = json.loads(read_range(hf_hub_url(repository, CONFIG), 0, MAX_CONFIG_BYTES))
+        config = json.loads(read_range(hf_hub_url(repository, filename), 0, MAX_CONFIG_BYTES))
         if isinstance(config, dict):
             return config
-    raise InputError(f"The {CONFIG} of {repository} is not a JSON object.")
+    raise InputError(f"The {filename} of {repository} is not a JSON object.")

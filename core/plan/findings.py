@@ -10,6 +10,7 @@ from tplocal.core.hardware.machine import Gpu
 from tplocal.core.hardware.torch_build import build_problems, can_run
 from tplocal.core.hardware.transports import TRANSPORTS
 from tplocal.core.models import yarn
+from tplocal.core.models.registry import AnyModelSpec
 from tplocal.core.plan.choice import Choice
 from tplocal.core.plan.fit import Fit
 from tplocal.core.plan.links import Need, ideal_fabric
@@ -152,10 +153,14 @@ def _model_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:
     if model.overflows_float16 and plan.dtype == "float16":
         message = "This family overflows float16."
         yield Problem("float16-overflow", "warning", message, "Leave --dtype out.", change(dtype="auto"))
-    ffn_projections = (projection for layer in set(model.layers) for projection in projections_of(layer.ffn))
-    if any(_keeps_act_order(projection, plan.parallel.tp) for projection in ffn_projections):
+    if has_scattered_groups(model, plan.parallel.tp):
         message = "With desc_act, experts and layers that are split decode several times slower than predicted."
         yield Problem("scattered-groups", "warning", message, "A release without desc_act, or in AWQ, is quicker.")
+
+
+def has_scattered_groups(model: AnyModelSpec, tp: int) -> bool:
+    layers = set(model.layers) if model.is_native else ()
+    return any(_keeps_act_order(projection, tp) for layer in layers for projection in projections_of(layer.ffn))
 
 
 def _keeps_act_order(projection: Projection, tp: int) -> bool:

@@ -10,6 +10,8 @@ from tplocal.core.quant.on_load import quantized_on_load
 from tplocal.core.settings import Settings
 
 Quantize = Literal["fp8", "int4"]
+# Measured on SmolLM2-135M by tests/benchmarks/perplexity.py: 13.05 and 17.35, against 12.90.
+PERPLEXITY_RISE: dict[Quantize, float] = {"fp8": 0.012, "int4": 0.345}
 
 
 def with_lossy_settings(model: AnyModelSpec, quantize: Quantize | None, fp8_cache: bool) -> AnyModelSpec:

@@ -8,7 +8,7 @@ import threading
 import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from tplocal.core.checkpoint.resolve import resolve
 from tplocal.core.launch.cluster import Cluster
@@ -40,6 +40,7 @@ class Hub(ThreadingHTTPServer):
         self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
         self.refs = {"main": COMMIT}
         self.other_commits = {}  # each one's files
+        self.listed = {}  # other repositories by name, each with its `tags`, `config`, file `sizes` and `downloads`
         self.fault = lambda request: None  # may return a status and headers, or HANG_UP, to answer with
         self.cut_at = None  # the next transfer of weights that passes this byte ends there
         self.corrupt = None  # the name of a file whose last byte changes in transit
@@ -94,6 +95,8 @@ class _Handler(BaseHTTPRequestHandler):
                     self._answer(fault[0], b"{}", fault[1])
             elif self.path.startswith("/api/models?"):
                 self._search()
+            elif (name := "/".join(re.split("[/?]", self.path.removeprefix("/api/models"))[1:3])) in self.server.listed:
+                self._listed_repository(name)
             elif self.path.startswith("/xet/"):
                 self._xet()
             else:
@@ -101,10 +104,32 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def _listed_repository(self, name):
+        listed = self.server.listed[name]
+        if self.path.startswith("/api/"):
+            with_sizes = "blobs=true" in self.path.lower()
+            files = [
+                {"rfilename": file, "size": size if with_sizes else None} for file, size in listed["sizes"].items()
+            ]
+            return self._answer(200, json.dumps({"id": name, "sha": COMMIT, "siblings": files}).encode(), {})
+        file = self.path.rpartition("/")[2]
+        return self._file(file, json.dumps(listed[file.removesuffix(".json")]).encode(), {})
+
+    def _tagged(self, tags):
+        """As on the real hub, a listing has only a few keys of each config."""
+        for name, listed in sorted(self.server.listed.items(), key=lambda item: -item[1]["downloads"]):
+            if set(tags) <= set(listed["tags"]):
+                method = listed["config"].get("quantization_config", {}).get("quant_method")
+                config = {"quantization_config": {"quant_method": method}} if method else {}
+                yield {"id": name, "tags": listed["tags"], "downloads": listed["downloads"], "config": config}
+
     def _search(self):
+        query = parse_qs(urlsplit(self.path).query)
+        if "search" not in query:
+            return self._answer(200, json.dumps(list(self._tagged(query["filter"]))).encode(), {})
         tasks = {"owner/model": "image-text-to-text", "owner/modern-painter": "text-to-image"}
         found = [{"id": name, "pipeline_tag": task} for name, task in tasks.items() if "search=mod" in self.path]
-        self._answer(200, json.dumps(found).encode(), {})
+        return self._answer(200, json.dumps(found).encode(), {})
 
     def _xet(self):
         """Xet's download protocol: a token, then a file's terms, then each term's chunks. A file is one xorb here."""

@@ -89,8 +89,8 @@ def write_tokenizer(folder, vocabulary):
     (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": model}, ensure_ascii=False))
 
 
-def write_checkpoint(folder, config):
-    """bfloat16 weights in one file. They repeat a block of noise, which is quick at any size."""
+def write_checkpoint(folder, config, *, sparse=False):
+    """bfloat16 weights in one file. They repeat a block of noise, which is quick at any size, or are a hole."""
     write_config(folder, config)
     header, size = {}, 0
     for name, ([shape], _) in expected_tensors(describe(config)).items():
@@ -102,6 +102,7 @@ def write_checkpoint(folder, config):
     encoded += b" " * (-len(encoded) % 8)
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
-        for start in range(0, size, len(block)):
+        file.truncate(file.tell() + size)
+        for start in () if sparse else range(0, size, len(block)):
             file.write(block[: size - start])
     return folder

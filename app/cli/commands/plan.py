@@ -1,6 +1,7 @@
 """`plan`, and `machine` for the machines to plan for."""
 
 import json
+from typing import TYPE_CHECKING
 
 import typer
 
@@ -16,6 +17,10 @@ from tplocal.app.cli.options import (
 )
 from tplocal.core.errors import MachineError
 
+if TYPE_CHECKING:
+    from tplocal.core.plan.advice import Adviser
+    from tplocal.core.plan.plan import Plan
+
 
 @with_options
 def plan(
@@ -30,6 +35,7 @@ def plan(
     from tplocal.app.render.wording import problem_text
     from tplocal.core.checkpoint.resolve import resolve
     from tplocal.core.hardware.discovery import discover
+    from tplocal.core.plan.advice import Adviser
     from tplocal.core.plan.planner import make_plan
 
     target = machine_from(machine) or discover()
@@ -38,19 +44,35 @@ def plan(
         settings.model, settings.used_draft, revision=settings.revision, notify=lambda wait: say(problem_text(wait))
     )
     result = make_plan(checkpoint, target, settings)
+    adviser = Adviser(checkpoint, result, settings)
     if as_json:
-        print(json.dumps(result.as_json(), indent=2))
+        advice = adviser.advice()
+        print(json.dumps(result.as_json() | {"advice": advice.as_json() if advice else None}, indent=2))
     else:
-        from rich.console import Console
-
-        from tplocal.app.render.plan_view import plan_view
-        from tplocal.core.text.printable import printable
-
-        console = Console()
-        console.print(plan_view(result, with_problems=False), width=min(console.width, 110))
-        for problem in result.problems:
-            print(printable(f"\n{problem_text(problem)}"))
+        _print_plan(result, adviser)
     raise typer.Exit(0 if result.fits else MachineError.exit_status)
+
+
+def _print_plan(result: "Plan", adviser: "Adviser") -> None:
+    """The plan is out before the hub is asked. Only a remedy with --quantize waits, to come after the releases."""
+    from msgspec.structs import replace
+    from rich.console import Console
+
+    from tplocal.app.render.advice_text import advice_text
+    from tplocal.app.render.plan_view import plan_view
+    from tplocal.app.render.wording import problem_text
+    from tplocal.core.text.printable import printable
+
+    console = Console()
+    console.print(plan_view(result, with_problems=False), width=min(console.width, 110))
+    waiting = [problem for problem in result.problems if adviser.reason and "--quantize" in problem.remedy]
+    for problem in result.problems:
+        shown = replace(problem, remedy="") if problem in waiting else problem
+        print(printable(f"\n{problem_text(shown)}"), flush=True)
+    if advice := adviser.advice():
+        print(printable(f"\n{advice_text(advice)}"))
+    for problem in waiting:
+        print(printable(f"\n{problem.remedy}"))
 
 
 machine_app = typer.Typer(help="Machines to plan for with tplocal plan --machine.", no_args_is_help=True)
