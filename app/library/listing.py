@@ -36,7 +36,7 @@ class Fit:
     status: Status
     detail: str = ""  # why it does not run
     context: int = 0
-    tokens_per_second: float = 0.0
+    tokens_per_second: float = 0.0  # 0 also for an embedding model
 
 
 @dataclass(frozen=True)
@@ -124,12 +124,13 @@ def _fit(entry: Entry, folder: Path, weights: list[Path], machine: Machine) -> F
     if entry.sketch is None or not whole:
         return Fit("incomplete", "Some of its weights are missing.")
     try:
-        parallel = make_plan(entry.sketch, machine, Settings(model=entry.name)).parallel
+        plan = make_plan(entry.sketch, machine, Settings(model=entry.name))
     except TplocalError as error:
         return Fit("unsupported", error.message)
-    if not parallel.fits:
-        return Fit("too-large", shortfall(parallel))
-    return Fit("fits", context=parallel.context, tokens_per_second=round(parallel.tokens_per_second, 2))
+    if not plan.fits:
+        return Fit("too-large", shortfall(plan.parallel))
+    speed = 0.0 if plan.embeds else round(plan.parallel.tokens_per_second, 2)
+    return Fit("fits", context=plan.parallel.context, tokens_per_second=speed)
 
 
 def as_json_text(models: list[LocalModel]) -> str:
@@ -150,5 +151,6 @@ def _when(model: LocalModel) -> str:
 
 def _fit_text(fit: Fit) -> str:
     if fit.status == "fits":
-        return f"fits, context {fit.context:,}, {format_speed(fit.tokens_per_second)} tok/s"
+        speed = f"{format_speed(fit.tokens_per_second)} tok/s" if fit.tokens_per_second else "embeddings"
+        return f"fits, context {fit.context:,}, {speed}"
     return fit.detail if fit.status == "too-large" else fit.status

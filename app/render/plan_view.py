@@ -61,10 +61,10 @@ def _verdict(plan: Plan) -> Text:
     where = "" if plan.machine.local else f" {printable(plan.machine.name)}"
     verdict = (f"Fits{where}", "bold green") if plan.fits else (f"Does not fit{where}", "bold red")
     how = "the compatibility runner" if parallel.single_process else f"TP {parallel.tp}"
+    how = "an embedding model" if plan.embeds else how
     text = Text.assemble(text, verdict, f": {how} on {devices(plan)} ({plan.reason})")
     if plan.fits:
-        text.append(f"\nContext {parallel.context:,} tokens, cache {parallel.scheduler_config.cache_tokens:,} tokens, ")
-        text.append(f"{format_speed(parallel.tokens_per_second)} tok/s predicted")
+        text.append(f"\n{_capacity(plan)}")
         if plan.max_context > parallel.context:
             text.append(f"\n--context max gives {plan.max_context:,} tokens")
         if draft := plan.checkpoint.draft:
@@ -72,6 +72,14 @@ def _verdict(plan: Plan) -> Text:
         if plan.disk:
             text.append(f"\nA launch downloads {format_bytes(plan.disk.need_bytes)}")
     return text
+
+
+def _capacity(plan: Plan) -> str:
+    parallel = plan.parallel
+    if embedder := plan.checkpoint.model.embedder:
+        return f"Texts of up to {parallel.context:,} tokens, vectors of {embedder.dimensions:,} numbers"
+    tokens = f"Context {parallel.context:,} tokens, cache {parallel.scheduler_config.cache_tokens:,} tokens"
+    return f"{tokens}, {format_speed(parallel.tokens_per_second)} tok/s predicted"
 
 
 def format_speed(tokens_per_second: float) -> str:

@@ -50,6 +50,8 @@ def idle_gpus(choice: Choice, options: Sequence[ParallelPlan]) -> list[IdleGpu]:
     def why(gpu: Gpu) -> str:
         if not choice.can_use(gpu):
             return "it cannot compute in bfloat16" if can_run(choice.machine, gpu) else "torch has no kernels for it"
+        if choice.checkpoint.model.embedder:
+            return "an embedding model runs on one card"
         if choice.tp:
             return f"TP {parallel.tp} was asked for, and the cards in use suit it best"
         larger = next((option for option in options if option.tp > parallel.tp and gpu in option.gpus), None)
@@ -137,6 +139,8 @@ def _model_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:
         each for each in plan.checkpoint.problems if each.code != "no-chat-template" or not settings.chat_template
     )
     model = plan.checkpoint.model
+    if plan.embeds:
+        return
     if not model.is_native:
         message = (
             f"tplocal has no native code for {model.reason}, so transformers runs it. That is slower: cards take "

@@ -41,6 +41,8 @@ def memory_problems(plan: Plan, choice: Choice) -> Iterator[Problem]:
     elif parallel.fits and parallel.context < choice.wanted_context and settings.context != "max":
         message = f"There is memory for a context of {parallel.context:,} tokens, not {choice.wanted_context:,}."
         yield Problem("context-reduced", "warning" if settings.context else "info", message, *_way_to_more(choice))
+    elif plan.embeds:  # it has no cache
+        return
     elif parallel.fits and settings.cache and (held := parallel.scheduler_config.cache_tokens) < settings.cache:
         message = f"There is memory for a cache of {held:,} tokens, not {settings.cache:,}."
         yield Problem("cache-reduced", "warning", message)

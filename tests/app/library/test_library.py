@@ -13,6 +13,7 @@ import pytest
 from huggingface_hub import hf_hub_download, scan_cache_dir
 
 from support.hub import COMMIT
+from support.machines import machine
 from support.processes import eventually
 from support.shapes import SHAPES, write_checkpoint, write_config
 from tplocal.app.instance.instance import Instance
@@ -22,6 +23,8 @@ from tplocal.core.checkpoint.hub_removal import freed_bytes, is_being_downloaded
 from tplocal.core.checkpoint.resolve import resolve
 from tplocal.core.checkpoint.usage import using
 from tplocal.core.errors import InputError, MachineError
+from tplocal.core.launch import spawn
+from tplocal.core.plan.planner import make_plan
 from tplocal.core.settings import Settings
 
 WEIGHTS = "model.safetensors"
@@ -74,7 +77,7 @@ def test_models_lists_all_that_fills_the_disk(tplocal, hub, cached, tmp_path):
     assert (len(table.splitlines()), "\x1b" in table, "TiB short" in table) == (6, False, True)
 
 
-def test_last_use_is_a_launch_or_a_read_but_not_a_listing(tplocal, cached):
+def test_last_use_is_a_launch_or_a_read_but_not_a_listing(tplocal, cached, monkeypatch):
     os.utime(cached() / WEIGHTS, (1000, 1000))
     os.utime(cached("other/model") / WEIGHTS, (2000, 2000))
     listed(tplocal)
@@ -82,7 +85,8 @@ def test_last_use_is_a_launch_or_a_read_but_not_a_listing(tplocal, cached):
 
     checkpoint = resolve("owner/model")
     os.utime(checkpoint.folder / WEIGHTS, (1000, 1000))  # as if mounted with noatime
-    with using(checkpoint):
+    monkeypatch.setattr(spawn, "_start_shards", lambda *arguments: None)
+    with spawn.running_ranks(make_plan(checkpoint, machine(), Settings())):
         assert "in use" in tplocal("models").out
     first = next(iter(listed(tplocal).values()))
     assert (first["name"], first["in_use"], first["last_used"] > 2000) == ("owner/model", False, True)
