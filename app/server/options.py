@@ -1,7 +1,7 @@
 """The options that every dialect takes, as its own or as an extension of vLLM, llama.cpp or OpenRouter."""
 
 import re
-from typing import Annotated, Literal, TypedDict, TypeVar
+from typing import Annotated, Any, Literal, TypedDict, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -62,7 +62,7 @@ class _StructuredOutputs(Struct):
     regex: str | None = None
     choice: _Choices | None = None
     grammar: str | None = None
-    structural_tag: object = None
+    structural_tag: Any = None
 
 
 class Constraint(TypedDict):

@@ -20,6 +20,7 @@ from tplocal.app.server.metrics import metrics
 from tplocal.app.server.openai.chat import chat_completions
 from tplocal.app.server.openai.chat_body import ChatBody
 from tplocal.app.server.openai.completions import CompletionBody, completions
+from tplocal.app.server.openai.embeddings import EmbeddingsBody, embeddings
 from tplocal.app.server.openai.responses import responses
 from tplocal.app.server.openai.responses_body import ResponsesBody
 
@@ -34,6 +35,7 @@ _GET: dict[str, _Handler] = {
 _POST: dict[str, tuple[_Handler, type[Body]]] = {
     "/v1/chat/completions": (chat_completions, ChatBody),
     "/v1/completions": (completions, CompletionBody),
+    "/v1/embeddings": (embeddings, EmbeddingsBody),
     "/v1/responses": (responses, ResponsesBody),
     "/v1/messages": (messages, MessagesBody),
     "/v1/messages/count_tokens": (count_tokens, MessagesBody),
