@@ -77,6 +77,22 @@ def test_models_lists_all_that_fills_the_disk(tplocal, hub, cached, tmp_path):
     assert (len(table.splitlines()), "\x1b" in table, "TiB short" in table) == (6, False, True)
 
 
+def test_an_embedding_model_is_shown_without_a_speed(tplocal, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    bert = {"model_type": "bert", "vocab_size": 100, "max_position_embeddings": 512} | sizes
+    folder = write_checkpoint(tmp_path / "vectors", SHAPES["SmolLM2-135M"] | sizes | {"num_key_value_heads": 2})
+    write_config(folder, bert)
+    write_config(folder / "1_Pooling", {"word_embedding_dimension": 64, "pooling_mode_mean_tokens": True})
+    paths = {"Transformer": "", "Pooling": "1_Pooling"}
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for kind, path in paths.items()]
+    (folder / "modules.json").write_text(json.dumps(modules))
+
+    shown = tplocal("models").out + tplocal("plan", folder, "--machine", "2x3090", "--cache", "64k").out
+    for words in ("fits, context 512, embeddings", "vectors of 64 numbers", "an embedding model runs on one card"):
+        assert words in shown
+    assert not [words for words in ("tok/s", "compatibility", "a cache of", "quantised") if words in shown]
+
+
 def test_last_use_is_a_launch_or_a_read_but_not_a_listing(tplocal, cached, monkeypatch):
     os.utime(cached() / WEIGHTS, (1000, 1000))
     os.utime(cached("other/model") / WEIGHTS, (2000, 2000))
