@@ -5,9 +5,10 @@ from functools import cached_property
 from tplocal.core.errors import ContextOverflowError, InputError
 from tplocal.core.spec.embedder import EmbedderSpec
 from tplocal.core.text.codec import Codec
-from tplocal.core.text.prompt_limit import MAX_CHARS_PER_TOKEN, MIN_CHAR_LIMIT
+from tplocal.core.text.prompt_limit import MIN_CHAR_LIMIT
 
-# Where a text is cut, only the tokens of the last word change.
+# A text up to this length is read whole. Where a longer one is cut, only the tokens of the last word change.
+_WHOLE_TEXT_CHARS = 64 * 1024
 _TOKENS_PER_CUT = 128
 _MAX_BYTES_PER_CHAR = 4
 
@@ -74,7 +75,7 @@ class InputEncoder:
     def _read(self, text: str) -> tuple[list[int], int]:
         """The tokens of as much of the text as can matter, and the whole text's count, which is then an estimate."""
         enough_tokens = self._limit + _TOKENS_PER_CUT
-        num_chars = enough_tokens * MAX_CHARS_PER_TOKEN // 2
+        num_chars = _WHOLE_TEXT_CHARS
         while True:
             start = text[:num_chars].lower() if self._spec.lowercase else text[:num_chars]
             tokens = self._codec.encode(start, add_special_tokens=False, limit=num_chars * _MAX_BYTES_PER_CHAR)

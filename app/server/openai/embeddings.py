@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Raw
 from starlette.requests import Request
@@ -20,6 +20,8 @@ _NUMBER_BYTES = 26
 
 
 class EmbeddingsBody(Body, kw_only=True):
+    embeds: ClassVar[bool] = True
+
     input: str | list[int | str | list[int]]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
