@@ -3,11 +3,13 @@
 import os
 import signal
 import time
+from collections.abc import Callable
 from contextlib import closing
 
+from tplocal.app.cli.pool_options import PoolSettings
 from tplocal.app.render.console import ProgressPrinter, say
 from tplocal.core.errors import InputError, RankError, StoppedError
-from tplocal.core.launch.events import Event
+from tplocal.core.launch.events import Event, StateChanged
 from tplocal.core.launch.multinode.torchrun import read_torchrun_env, under_torchrun
 from tplocal.core.parent_process import end_with_parent
 from tplocal.core.settings import Settings
@@ -16,7 +18,7 @@ from tplocal.core.settings import Settings
 _LINGER_SECONDS = 1.0
 
 
-def run_headless(settings: Settings, name: str | None = None) -> None:
+def run_headless(settings: Settings, name: str | None = None, on_ready: Callable[[], None] = lambda: None) -> None:
     """Serve until stopped. `name` is the instance's, as `tplocal ps` shows it."""
     # `chat` and `bench` import this module too, and need no server.
     from tplocal.app.instance.instance import Instance
@@ -41,11 +43,38 @@ def run_headless(settings: Settings, name: str | None = None) -> None:
         instance.start()
         session.wait_until_ready()
         say(f"Serving {settings.served_name} at {server.url}/v1")
+        on_ready()
         try:
             session.wait_until_ended()
         except RankError:
             time.sleep(_LINGER_SECONDS)
             raise
+
+
+def run_pool(settings: PoolSettings, on_ready: Callable[[], None] = lambda: None) -> None:
+    """Serve until stopped. No model's failure ends it."""
+    from tplocal.app.instance.pool import PoolInstances
+    from tplocal.app.server.server import ApiServer
+    from tplocal.app.service.systemd import notify_systemd
+
+    def printer(name: str) -> ProgressPrinter:
+        return ProgressPrinter(rank_logs=True, name=name)
+
+    if under_torchrun():
+        raise InputError("Several profiles cannot be served across hosts.", "Start it without torchrun.")
+    for cause in settings.left_out:
+        say(f"Warning: {cause}")
+    with (
+        ApiServer(settings.server) as server,
+        closing(PoolInstances(settings.members, settings.pinned, settings.default, printer)) as instances,
+    ):
+        server.serve(instances.pool)
+        instances.start(f"{server.url}/v1")
+        say(f"Serving {', '.join(settings.members)} at {server.url}/v1")
+        say("Each model is loaded at its first request.")
+        notify_systemd(StateChanged("ready"))
+        on_ready()
+        instances.stop_requested.wait()
 
 
 def join_torchrun_hosts(settings: Settings) -> None:

@@ -1,6 +1,5 @@
 """The `tplocal` command. Commands import what they need when they run, which keeps `--help` quick."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,12 +7,19 @@ import typer
 from tplocal.app.cli.commands import chat, connect, diagnostics, instances, library, plan, profile, serve
 from tplocal.app.cli.options import (
     MODEL_KEYWORDS,
-    PROFILE_KEYWORDS,
     GivenOptions,
     MachineOption,
     machine_from,
     settings_from,
     with_options,
+)
+from tplocal.app.cli.pool_options import (
+    AllProfilesFlag,
+    DefaultModelOption,
+    PinOption,
+    PoolFlags,
+    ProfilesOption,
+    profile_name,
 )
 from tplocal.app.cli.several_values import SeveralValuesGroup, with_dashes
 from tplocal.app.tui.main import run_terminal_app
@@ -55,9 +61,10 @@ def root(
     invocation: typer.Context,
     options: GivenOptions,
     model: Annotated[str | None, typer.Option("--model", metavar="MODEL", **MODEL_KEYWORDS)] = None,
-    profile_name: Annotated[
-        str | None, typer.Option("--profile", help="Launch this profile and serve it, headless.", **PROFILE_KEYWORDS)
-    ] = None,
+    profiles: ProfilesOption = None,
+    all_profiles: AllProfilesFlag = False,
+    pins: PinOption = None,
+    default_model: DefaultModelOption = None,
     start: Annotated[bool, typer.Option("--start", help="Launch at once and open the chat.")] = False,
     machine_name: MachineOption = None,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
@@ -69,17 +76,25 @@ def root(
         print(f"tplocal {installed_version('tplocal')}")
         raise typer.Exit
     if command := invocation.invoked_subcommand:
-        if options or model or start or profile_name or machine_name:
+        if options or model or start or profiles or all_profiles or pins or default_model or machine_name:
             raise InputError(f"Options go after the command, as in: tplocal {command} MODEL --tp 2")
         return
     if start and machine_name is not None:
         raise InputError("--start launches on this machine, and --machine plans for another.", "Leave one out.")
+    pool = PoolFlags(profiles or [], all_profiles, pins or [], default_model)
+    if pool.makes_a_pool:
+        if start or model or machine_name is not None:
+            raise InputError("Several profiles are served headless.", "Leave out --start, --model and --machine.")
+        from tplocal.app.cli.launching import run_pool
+
+        run_pool(pool.settings(options))
+        return
     other_machine = machine_from(machine_name)
-    settings = settings_from(options, model, profile_name, other_machine)
-    if profile_name is not None and not (start or other_machine):
+    settings = settings_from(options, model, profiles[0] if profiles else None, other_machine)
+    if profiles and not (start or other_machine):
         from tplocal.app.cli.launching import run_headless
 
-        run_headless(settings, Path(profile_name).name.removesuffix(".toml"))
+        run_headless(settings, profile_name(profiles[0]))
         return
     if start and not settings.model:
         raise InputError("--start needs a model.", "Add --model with a hub id or a folder.")

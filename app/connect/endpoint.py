@@ -43,7 +43,7 @@ class Endpoint:
 
 def find_endpoint(instance_name: str | None, on_wait: Callable[[Status], None]) -> Endpoint:
     """Waits for an instance that is still starting: its context is not final, and its API refuses requests."""
-    status = _choose(instance_name)
+    status = client.choose(instance_name, "Name one of them with --instance")
     client.require_answer(status)
     if not _takes_requests(status):
         on_wait(status)
@@ -51,18 +51,14 @@ def find_endpoint(instance_name: str | None, on_wait: Callable[[Status], None]) 
     if not status.api_url:
         remedy = f"See why with: tplocal attach {status.name}. Or serve a model with: tplocal serve MODEL"
         raise InputError(f"{status.name} has no API.", remedy, code="no-api")
+    if not status.context:  # a pool's member that could not be planned
+        cause = status.notices[-1].message if status.notices else ""
+        raise InputError(f"{status.name} cannot be loaded. {cause}", f"See: tplocal logs {status.name}")
     url = status.api_url
     for wildcard, loopback in _LOOPBACK_FOR_WILDCARD.items():
         url = url.replace(wildcard, loopback)
     access = _api_access(status.name)
     return Endpoint(url, access.served_name, access.api_key or _PLACEHOLDER_KEY, status.context)
-
-
-def _choose(instance_name: str | None) -> Status:
-    if instance_name is None and len(instances := client.running()) > 1:
-        names = ", ".join(each.name for each in instances)
-        raise InputError(f"{len(instances)} instances are running.", f"Name one of them with --instance: {names}")
-    return client.choose(instance_name)
 
 
 def _takes_requests(status: Status) -> bool:

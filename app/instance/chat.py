@@ -20,6 +20,7 @@ from tplocal.core.text.chat_request import ChatRequest
 
 # Tokens coalesce for this long, so that a fast model does not send a message for each.
 _COALESCE_SECONDS = 0.04
+_DRAIN_POLL_SECONDS = 0.05
 
 
 def serve_chat(session: Session, request: StartChat, channel: Channel[InstanceRequest]) -> None:
@@ -30,6 +31,8 @@ def serve_chat(session: Session, request: StartChat, channel: Channel[InstanceRe
 
     try:
         with traced_chat(session, request.client, hung_up) as trace:
+            while session.draining and not hung_up():
+                time.sleep(_DRAIN_POLL_SECONDS)
             with session.in_use():
                 client = session.wait_until_ready(gave_up=hung_up)
                 messages = fit_history(client, request.messages)

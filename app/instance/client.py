@@ -52,21 +52,35 @@ def running_if_any() -> list[Status]:
         return []
 
 
-def choose(wanted: str | None) -> Status:
-    """By name or pid. Without either, the only one."""
+def choose(wanted: str | None, how: str = "Name one of them") -> Status:
+    """By name or pid. Without either, the only one. A pool stands for its default, or else for its one loaded model."""
+    members = choose_process(wanted, how)
+    for some in (
+        members,
+        [each for each in members if each.default],
+        [each for each in members if each.may_have_ranks],
+    ):
+        if len(some) == 1:
+            return some[0]
+    names = ", ".join(each.name for each in members)
+    raise InputError(f"A pool of {len(members)} models is running.", f"{how}: {names}")
+
+
+def choose_process(wanted: str | None, how: str = "Name one of them") -> list[Status]:
+    """The instance of that name, or else all of one process: one alone, or the members of a pool."""
     instances = running()
     names = [each.name for each in instances]
     if not instances:
         raise InputError("No instance is running.", "Start one with: tplocal serve MODEL", code="unknown-instance")
     if wanted is None:
-        if len(instances) > 1:
-            raise InputError(f"{len(instances)} instances are running.", f"Name one of them: {', '.join(names)}")
-        return instances[0]
+        if len(instances) > 1 and not all(each.pool and each.pid == instances[0].pid for each in instances):
+            raise InputError(f"{len(instances)} instances are running.", f"{how}: {', '.join(names)}")
+        return instances
     matches = [each for each in instances if each.name == wanted] or [
         each for each in instances if str(each.pid) == wanted
     ]
     if matches:
-        return matches[0]
+        return matches
     close = difflib.get_close_matches(wanted, names, n=1)
     remedy = f"Did you mean {close[0]}?" if close else f"These are running: {', '.join(names)}"
     raise InputError(f"No instance is named {wanted}.", remedy, code="unknown-instance")
@@ -87,10 +101,11 @@ def require_answer(instance: Status) -> None:
         raise _silent(instance)
 
 
-def stop(instance: Status) -> None:
+def stop(instance: Status, *, whole_pool: bool = False) -> None:
     """Returns once its ranks have ended."""
     require_answer(instance)
-    if not _ask(connect(instance.name), Stop(), _STOP_SECONDS) and (still_there := registry.connect(instance.name)):
+    answered = _ask(connect(instance.name), Stop(whole_pool), _STOP_SECONDS)
+    if not answered and (still_there := registry.connect(instance.name)):
         still_there.close()
         raise _silent(instance)
 

@@ -3,6 +3,7 @@
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -24,6 +25,7 @@ from tplocal.app.instance.protocol import (
     Watch,
 )
 from tplocal.app.instance.registry import Registration
+from tplocal.core.client.pool import PoolMember
 from tplocal.core.client.session import Session
 from tplocal.core.errors import Problem, TplocalError
 from tplocal.core.launch.events import Event, EventHandler, Notice
@@ -38,14 +40,22 @@ REQUEST_SECONDS = 30.0
 
 class Instance:
     def __init__(
-        self, settings: Settings, name: str | None = None, listener: EventHandler | None = None, **session_options: Any
+        self,
+        settings: Settings,
+        name: str | None = None,
+        listener: EventHandler | None = None,
+        *,
+        session_kind: Callable[..., Session] = Session,
+        stop_pool: Callable[[], None] | None = None,
+        **session_options: Any,
     ) -> None:
+        self._stop_pool = stop_pool
         self.monitor = Monitor(settings.model)
         self._listener = listener
         self._wanted_name = name or settings.model.rstrip("/").rpartition("/")[2]
         self._registration: Registration | None = None
         self._handlers: set[threading.Thread] = set()
-        self.session = Session(settings, self._record, **session_options)
+        self.session = session_kind(settings, self._record, **session_options)
         log_path = self.session.log_path
         self.monitor.set(log_path=str(log_path) if log_path else None, options=launch_options(settings))
 
@@ -88,6 +98,8 @@ class Instance:
         return theirs
 
     def status(self) -> Status:
+        if isinstance(self.session, PoolMember) and self.session.plan:
+            self.monitor.expect(self.session.plan)
         try:
             return self.monitor.status(self.session.engine_client)
         except TplocalError:
@@ -113,10 +125,18 @@ class Instance:
                     serve_chat(self.session, request, channel)
                 case GetApiAccess():
                     channel.send(ApiAccess(self.session.settings.served_name, self.session.settings.api_key))
-                case Stop():
-                    self.session.stop()
+                case Stop(whole_pool):
+                    self._stop(whole_pool=whole_pool)
                     channel.send(Update(self.status()))
             connection.shutdown(socket.SHUT_RDWR)  # wakes any thread that still reads it
+
+    def _stop(self, *, whole_pool: bool) -> None:
+        if whole_pool and self._stop_pool:
+            self._stop_pool()
+        elif isinstance(self.session, PoolMember):
+            self.session.unload()
+        else:
+            self.session.stop()
 
     def _send_updates(self, channel: Channel[InstanceRequest]) -> None:
         sent = None

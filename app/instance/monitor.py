@@ -74,6 +74,12 @@ class Monitor:
         with self._lock:
             self._status = replace(self._status, **changes)
 
+    def expect(self, plan: Plan) -> None:
+        """Until a model first runs, an estimate stands for its plan."""
+        with self._lock:
+            if self._plan is None:
+                self.set(layout=layout_summary(plan), context=plan.parallel.context)
+
     def record(self, event: Event) -> None:
         with self._lock:
             match event:

@@ -35,7 +35,9 @@ class StartChat(Struct, tag="Ask"):
 
 
 class Stop(Struct, tag=True):
-    """Gets one `Update`, when no rank is left."""
+    """Gets one `Update`, when no rank is left. A pool's member is only unloaded, unless `whole_pool` is set."""
+
+    whole_pool: bool = False
 
 
 class GetApiAccess(Struct, tag=True):
@@ -72,6 +74,9 @@ class Status(Struct, frozen=True, kw_only=True):
     name: str = ""
     pid: int = 0
     headless: bool = False
+    pool: bool = False  # it is one of the models of its process, which share the API
+    pinned: bool = False
+    default: bool = False  # it answers to the names that no member has
     started_at: float = 0.0  # since the epoch
     state: State = "new"
     layout: str = ""

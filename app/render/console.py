@@ -55,7 +55,9 @@ def print_failure(error: TplocalError) -> None:
 
 
 class ProgressPrinter:
-    def __init__(self, *, rank_logs: bool) -> None:
+    def __init__(self, *, rank_logs: bool, name: str = "") -> None:
+        """`name` opens each line, where several models share the stream."""
+        self._prefix = f"{name}: " if name else ""
         self._rank_logs = rank_logs
         self._state: State = "new"
         self._phases: dict[int, Phase] = {}
@@ -63,28 +65,32 @@ class ProgressPrinter:
         self._printed_at = 0.0
         self._downloaded = False
 
+    def _say(self, text: str, end: str = "\n") -> None:
+        say(self._prefix + text, end)
+
     def __call__(self, event: Event) -> None:
         match event:
             case Planned(plan):
-                say(launch_summary(plan))
+                self._say(launch_summary(plan))
             case Notice(problem):
-                say(problem_text(problem))
+                self._say(problem_text(problem))
             case StateChanged(state):
                 if self._rank_logs and (self._state, state) == ("ready", "asleep"):
-                    say("Idle, so the memory is given back. The next request launches the model again.")
+                    cause = "The" if self._prefix else "Idle, so the"  # a pool also evicts
+                    self._say(f"{cause} memory is given back. The next request launches the model again.")
                 self._state = state
                 self._phases.clear()
             case RequestEnded() if self._rank_logs and _stderr_has_room():
-                say(event.as_log_line().text)
+                self._say(event.as_log_line().text)
             case DownloadProgress():
                 self._print_download(event)
             case RankProgress(rank, _, phase) if self._phases.get(rank) != phase:
                 self._phases[rank] = phase
                 if self._rank_logs or phase in ("loading", "ready"):
-                    say(f"rank {rank}: {phase}")
+                    self._say(f"rank {rank}: {phase}")
             # A failure's traceback goes to the log file; its cause is printed once, at the end.
             case LogLine(rank, level, text) if self._rank_logs and level != "error":
-                say(f"rank {rank}: {text}")
+                self._say(f"rank {rank}: {text}")
 
     def _print_download(self, progress: DownloadProgress) -> None:
         now = time.monotonic()
@@ -98,10 +104,10 @@ class ProgressPrinter:
         if sys.stderr.isatty():
             with suppress(OSError):
                 sys.stderr.write("\r\x1b[K")
-            say(text, "\n" if finished else "")
+            self._say(text, "\n" if finished else "")
         elif finished or now - self._printed_at >= _DOWNLOAD_LINE_SECONDS:
             self._printed_at = now
-            say(text)
+            self._say(text)
 
 
 @contextmanager

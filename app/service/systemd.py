@@ -1,4 +1,4 @@
-"""Running under systemd: the user unit for a profile, and readiness notifications (sd_notify)."""
+"""Running under systemd: the user unit for a profile or a pool, and readiness notifications (sd_notify)."""
 
 import hashlib
 import os
@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 import platformdirs
 
@@ -20,13 +21,14 @@ from tplocal.core.hardware.discovery import discover
 from tplocal.core.launch.environment import NCCL_WORKAROUNDS, import_path
 from tplocal.core.launch.events import Event, StateChanged
 from tplocal.core.plan.planner import make_plan
-from tplocal.core.settings import OPTIONS
+from tplocal.core.settings import OPTIONS, Settings
 from tplocal.core.text.printable import printable
+from tplocal.core.units import format_seconds
 from tplocal.profiles.schema import Profile
 
 _TEMPLATE = """\
 [Unit]
-Description=tplocal, serving the profile {stem}
+Description=tplocal, serving {subject}
 StartLimitIntervalSec=10min
 StartLimitBurst=10
 
@@ -72,26 +74,34 @@ def unit_path(profile_name: str) -> Path:
     return platformdirs.user_config_path() / "systemd" / "user" / f"tplocal-{stem}{suffix}.service"
 
 
+def pool_unit_path() -> Path:
+    """No profile's unit can have this name. There is one for any pool, so that a new list of profiles replaces it."""
+    return unit_path("pool").with_name("tplocal.service")
+
+
 class ServiceUnit:
-    def __init__(self, profile: Profile, idle_timeout: str | None = None) -> None:
-        """`idle_timeout` overrides the profile's."""
-        self._profile = profile
-        self._settings = profile.settings({} if idle_timeout is None else {"idle_timeout": idle_timeout})
-        if self._settings.interface:
-            raise InputError(f"The profile {profile.path.stem} is for several hosts, which torchrun must start.")
-        self.path = unit_path(profile.path.stem)
+    def __init__(
+        self,
+        path: Path,
+        subject: str,
+        arguments: list[str],
+        members: list[tuple[Profile, Settings]],
+        idle_timeout: str | None,
+    ) -> None:
+        """`arguments` choose the `members`, whose settings have `idle_timeout` in place of their own."""
+        self._members = members
+        self.path = path
         self.name = self.path.stem
-        self.idle_timeout = self._settings.idle_timeout
         self._environment_file = platformdirs.user_config_path("tplocal") / "service.env"
 
-        arguments = ["-P", "-m", "tplocal", "--profile", str(profile.path.absolute())]
+        arguments = ["-P", "-m", "tplocal", *arguments]
         if idle_timeout is not None:
-            arguments.append(f"--idle-timeout={OPTIONS['idle_timeout'].as_text(self.idle_timeout)}")
+            arguments.append(f"--idle-timeout={OPTIONS['idle_timeout'].as_text(members[0][1].idle_timeout)}")
         variables = {name: os.environ[name] for name in _FORWARDED_VARIABLES if name in os.environ}
         variables |= {"PYTHONPATH": path} if (path := import_path("")) else {}
         self.text = _with_checksum(
             _TEMPLATE.format(
-                stem=self.name.removeprefix("tplocal-"),
+                subject=subject,
                 command=" ".join(_exec_start(arguments)),
                 environment="".join(f"Environment={_quoted(f'{name}={value}')}\n" for name, value in variables.items()),
                 secrets=re.sub(
@@ -100,27 +110,49 @@ class ServiceUnit:
             )
         )
 
+    @classmethod
+    def of_profile(cls, profile: Profile, idle_timeout: str | None = None) -> Self:
+        settings = profile.settings({} if idle_timeout is None else {"idle_timeout": idle_timeout})
+        if settings.interface:
+            raise InputError(f"The profile {profile.path.stem} is for several hosts, which torchrun must start.")
+        path = unit_path(profile.path.stem)
+        subject = f"the profile {path.stem.removeprefix('tplocal-')}"
+        return cls(path, subject, ["--profile", str(profile.path.absolute())], [(profile, settings)], idle_timeout)
+
+    @property
+    def sleeping(self) -> str:
+        if len(self._members) > 1:
+            return "loads each model at its first request"
+        seconds = self._members[0][1].idle_timeout
+        return f"sleeps after {format_seconds(seconds)} unused" if seconds else "never sleeps"
+
     def problems(self) -> Iterator[Problem]:
         if missing := [name for name in _SECRET_VARIABLES if os.environ.get(name)]:
             message = f"The service will not have this shell's {', '.join(missing)}."
             remedy = f"Put lines such as {missing[0]}=... in {self._environment_file}, and let only yourself read it."
             yield Problem("secret-not-carried", "warning", message, remedy)
-        paths = [getattr(self._settings, name) for name, option in OPTIONS.items() if option.path]
+        for profile, settings in self._members:
+            yield from self._profile_problems(profile, settings)
+
+    def _profile_problems(self, profile: Profile, settings: Settings) -> Iterator[Problem]:
+        paths = [getattr(settings, name) for name, option in OPTIONS.items() if option.path]
         for path in filter(None, paths):
             if not Path(path).is_absolute() and exists(Path(path)):
                 message = f"The profile names {path}, which the service will not look for in this folder."
                 yield Problem("relative-path", "warning", message, "Give its whole path.")
 
         try:
-            self._dry_run()
+            self._dry_run(profile, settings)
         except InputError as error:
-            yield Problem(error.code, "warning", f"As things are, it would not start. {error.message}", error.remedy)
+            what = profile.path.stem if len(self._members) > 1 else "it"
+            yield Problem(
+                error.code, "warning", f"As things are, {what} would not start. {error.message}", error.remedy
+            )
 
-    def _dry_run(self) -> None:
+    def _dry_run(self, profile: Profile, settings: Settings) -> None:
         """Memory is left out of it: the service itself may be holding the cards now."""
-        settings = self._settings
         machine = discover()
-        self._profile.check_cards(machine)
+        profile.check_cards(machine)
         if not exists(self._environment_file):  # which may hold the key
             listening_address(settings)
         if exists(expanded(settings.model)) or cached_snapshot(settings.model, settings.revision):

@@ -100,7 +100,7 @@ def test_fifos_in_place_of_other_stored_files_hold_nothing_up(own_home, no_hang,
     assert logfile.latest_failure() == []
 
     save_profile("work", {"model": "owner/model"}, discover())
-    unit = ServiceUnit(load_profile("work"))
+    unit = ServiceUnit.of_profile(load_profile("work"))
     fifo(unit.path)
     with pytest.raises(InputError, match="not a regular file"):
         unit.write(force=True)

@@ -3,13 +3,17 @@
 import json
 import time
 from contextlib import suppress
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tplocal.app.cli import completion
 from tplocal.app.cli.options import JsonFlag
+from tplocal.core.errors import InputError, TplocalError
 from tplocal.core.text.printable import printable
+
+if TYPE_CHECKING:
+    from tplocal.app.instance.protocol import Status
 
 InstanceArgument = Annotated[
     str | None,
@@ -31,7 +35,7 @@ def ps(as_json: JsonFlag = False) -> None:
 
     instances = running()
     if as_json:
-        fields = ("name", "pid", "model", "layout", "context", "api_url", "started_at")
+        fields = ("name", "pid", "model", "layout", "context", "api_url", "started_at", "pool", "pinned", "default")
         entries = [
             {name: getattr(each, name) for name in fields} | {"state": each.state if each.model else "silent"}
             for each in instances
@@ -41,10 +45,13 @@ def ps(as_json: JsonFlag = False) -> None:
     if not instances:
         say("Nothing is running. Start a model with: tplocal serve MODEL")
         return
-    rows = [["NAME", "PID", "STATE", "UP", "API", "MODEL", "LAYOUT"]]
+    pools = any(each.pool for each in instances)
+    rows = [["NAME", "PID", "STATE", *(["POOL"] if pools else []), "UP", "API", "MODEL", "LAYOUT"]]
     for each in instances:
         state, up = (each.state, format_seconds(time.time() - each.started_at)) if each.model else ("silent", "")
-        rows.append([each.name, str(each.pid), state, up, each.api_url, each.model, each.layout])
+        roles = ",".join(role for role in ("pinned", "default") if getattr(each, role)) or "member"
+        pool = [roles if each.pool else ""] if pools else []
+        rows.append([each.name, str(each.pid), state, *pool, up, each.api_url, each.model, each.layout])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
@@ -73,18 +80,57 @@ def logs(
         print(printable(text), end="", flush=True)
 
 
-def stop(name: InstanceArgument = None) -> None:
-    """Stop a running instance, and wait until its cards are free."""
+def stop(
+    name: InstanceArgument = None,
+    stop_all: Annotated[bool, typer.Option("--all", help="Stop every instance and pool of yours.")] = False,
+) -> None:
+    """Stop a running instance or pool, and wait until its cards are free. A pool's model, by name, is unloaded."""
+    from tplocal.app.instance import client
+
+    if stop_all and name is not None:
+        raise InputError("Give either a name or --all, not both.")
+    if stop_all:
+        _stop_all()
+        return
+    instances = client.choose_process(name)
+    if instances[0].pool and instances[0].name == name:
+        client.stop(instances[0])
+        print(f"Unloaded {name}. Its next request loads it again. To stop the pool: tplocal stop {instances[0].pid}")
+    else:
+        _stop_process(instances)
+
+
+def _stop_all() -> None:
+    """One that does not answer spares none of the others."""
+    from tplocal.app.instance.client import running
+    from tplocal.app.render.console import print_failure, say
+
+    instances = running()
+    if not instances:
+        say("Nothing is running.")
+    exit_status = 0
+    for pid in dict.fromkeys(each.pid for each in instances):
+        try:
+            _stop_process([each for each in instances if each.pid == pid])
+        except TplocalError as error:
+            if error.code != "unknown-instance":  # or it has ended by itself
+                print_failure(error)
+                exit_status = error.exit_status
+    raise typer.Exit(exit_status)
+
+
+def _stop_process(instances: "list[Status]") -> None:
     import psutil
 
     from tplocal.app.instance import client
 
-    instance = client.choose(name)
-    client.stop(instance)
+    first = instances[0]
+    for instance in [first] if first.pool else instances:
+        client.stop(instance, whole_pool=True)
     # A headless launcher ends as well, and only then is its port free.
     deadline = time.monotonic() + _EXIT_SECONDS
     with suppress(psutil.Error):
-        launcher = psutil.Process(instance.pid)
-        while instance.headless and launcher.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+        launcher = psutil.Process(first.pid)
+        while first.headless and launcher.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
             time.sleep(0.05)
-    print(f"Stopped {instance.name}")
+    print(f"Stopped {', '.join(each.name for each in instances)}")

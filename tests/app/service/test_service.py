@@ -65,8 +65,8 @@ def test_systemd_accepts_the_unit_and_awkward_text_stays_text(own_home, tmp_path
 
 def test_an_edited_unit_is_kept_and_a_line_break_is_refused(own_home, tmp_path, monkeypatch):
     profile = load_profile(str(write_profile(tmp_path, "owner/model")))
-    ServiceUnit(profile).write(force=False)
-    unit = ServiceUnit(profile, "1h")
+    ServiceUnit.of_profile(profile).write(force=False)
+    unit = ServiceUnit.of_profile(profile, "1h")
     unit.write(force=False)
     assert "--idle-timeout=1h\n" in unit.path.read_text()
     unit.path.write_text(edited := unit.text.replace("RestartSec=10", "RestartSec=3"))
@@ -78,7 +78,7 @@ def test_an_edited_unit_is_kept_and_a_line_break_is_refused(own_home, tmp_path, 
 
     monkeypatch.setenv("HF_HOME", "/disk\nExecStartPre=/bin/false")
     with pytest.raises(InputError, match="cannot hold"):
-        ServiceUnit(profile)
+        ServiceUnit.of_profile(profile)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_an_edited_unit_is_kept_and_a_line_break_is_refused(own_home, tmp_path, 
     ],
 )
 def test_a_service_that_could_not_start_gets_a_warning(tiny, own_home, tmp_path, options, words):
-    warnings = ServiceUnit(load_profile(str(write_profile(tmp_path, tiny(), **options)))).problems()
+    warnings = ServiceUnit.of_profile(load_profile(str(write_profile(tmp_path, tiny(), **options)))).problems()
     assert any(words in each.message for each in warnings)
 
 
