@@ -98,7 +98,7 @@ class ServiceUnit:
         if idle_timeout is not None:
             arguments.append(f"--idle-timeout={OPTIONS['idle_timeout'].as_text(members[0][1].idle_timeout)}")
         variables = {name: os.environ[name] for name in _FORWARDED_VARIABLES if name in os.environ}
-        variables |= {"PYTHONPATH": path} if (path := import_path("")) else {}
+        variables |= {"PYTHONPATH": folders} if (folders := import_path("")) else {}
         self.text = _with_checksum(
             _TEMPLATE.format(
                 subject=subject,
@@ -145,9 +145,8 @@ class ServiceUnit:
             self._dry_run(profile, settings)
         except InputError as error:
             what = profile.path.stem if len(self._members) > 1 else "it"
-            yield Problem(
-                error.code, "warning", f"As things are, {what} would not start. {error.message}", error.remedy
-            )
+            message = f"As things are, {what} would not start. {error.message}"
+            yield Problem(error.code, "warning", message, error.remedy)
 
     def _dry_run(self, profile: Profile, settings: Settings) -> None:
         """Memory is left out of it: the service itself may be holding the cards now."""

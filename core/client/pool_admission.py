@@ -9,6 +9,7 @@ from tplocal.core.client.pool_memory import MemoryLedger
 from tplocal.core.errors import MachineError
 from tplocal.core.hardware.machine import Machine
 from tplocal.core.plan.plan import Plan
+from tplocal.core.settings import Settings
 
 _POLL_SECONDS = 0.05
 # Beside other members, a model may be this much slower than alone. A card must earn as much in the planner.
@@ -19,10 +20,11 @@ Planner = Callable[[Machine], Plan]
 
 
 class Tenant(Protocol):
-    """The part of a member that admission sees. It is called without the lock, except for `pinned`."""
+    """The part of a member that admission sees."""
 
     name: str
     pinned: bool
+    settings: Settings
 
     @property
     def eviction_order(self) -> tuple[bool, float]: ...
@@ -61,7 +63,7 @@ class Admission:
                 ledger = self._ledger.copy()
             alone = self._plan_beside_pins(planner, ledger.machine_without(candidates, measured))
             vet(alone)
-            plans = _Alternatives(planner, ledger, measured, alone, candidates)
+            plans = _Alternatives(planner, ledger, measured, candidates, alone, tenant.settings.cache or 0)
             if plan := plans.without([]):
                 with self._changed:
                     self._ledger.reserve(tenant, plan, measured)
@@ -120,12 +122,19 @@ class _Alternatives:
     """A newcomer's plans after one eviction or another. Only one that is as good as `alone` counts."""
 
     def __init__(
-        self, planner: Planner, ledger: MemoryLedger, measured: Machine, alone: Plan, candidates: Sequence[Tenant]
+        self,
+        planner: Planner,
+        ledger: MemoryLedger,
+        measured: Machine,
+        candidates: Sequence[Tenant],
+        alone: Plan,
+        asked_cache_tokens: int,
     ) -> None:
         self._planner = planner
         self._ledger = ledger
         self._measured = measured
         self._alone = alone
+        self._min_cache_tokens = min(asked_cache_tokens, alone.parallel.scheduler_config.cache_tokens)
         self._candidates = sorted(candidates, key=lambda each: each.eviction_order)
 
     def without(self, leaving: Sequence[Tenant]) -> Plan | None:
@@ -135,10 +144,11 @@ class _Alternatives:
             plan = self._planner(self._ledger.machine_without(leaving, self._measured))
         except MachineError:
             return None
-        # Clients are told the context once, so company must not shorten it. The cache may be smaller.
+        # Clients are told the context once, so company must not shorten it. A default cache may be smaller.
         as_good = (
             plan.parallel.context >= self._alone.parallel.context
             and plan.parallel.tokens_per_second >= _MIN_SPEED_SHARE * self._alone.parallel.tokens_per_second
+            and plan.parallel.scheduler_config.cache_tokens >= self._min_cache_tokens
             and plan.precision == self._alone.precision
         )
         return plan if as_good else None

@@ -346,7 +346,7 @@ class Session:
 
         def falls_asleep() -> bool:
             with self._changed:
-                if self.state == "ready" and self._should_sleep(client):
+                if self._should_sleep(client):
                     self._demand.wake_requested.clear()
                     self._enter("asleep")
                 return self.state == "asleep"
@@ -364,7 +364,7 @@ class Session:
         self._enter("ready")
 
     def _should_sleep(self, client: EngineClient) -> bool:
-        return self._demand.lapsed(working=client.working)
+        return self.state == "ready" and self._demand.lapsed(working=client.working)
 
     def _check_not_stopped(self) -> None:
         if self._stop.is_set():

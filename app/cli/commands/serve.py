@@ -84,9 +84,10 @@ def service(
     except InputError as error:
         remedy = error.remedy or "A service needs a profile: tplocal profile save NAME MODEL"
         raise InputError(error.message, remedy, code=error.code) from None
-    unit = (
-        _pool_unit(pool, saved, idle_timeout) if pool.makes_a_pool else ServiceUnit.of_profile(saved[0], idle_timeout)
-    )
+    if pool.makes_a_pool:
+        unit = _pool_unit(pool, saved, idle_timeout)
+    else:
+        unit = ServiceUnit.of_profile(saved[0], idle_timeout)
     for problem in unit.problems():
         say(problem_text(problem))
     if only_print:
