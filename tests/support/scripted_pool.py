@@ -8,9 +8,10 @@ import httpx
 import pytest
 from msgspec.structs import replace
 
+from support.checkpoints import save_byte_tokenizer
 from support.machines import card, machine
 from support.scripted_api import TextRank
-from support.shapes import SHAPES, write_config, write_tokenizer
+from support.shapes import SHAPES, write_config
 from tplocal.app.instance.pool import PoolInstances
 from tplocal.app.server.server import ApiServer
 from tplocal.core.errors import RankError
@@ -80,7 +81,7 @@ def write_model(folder, mib):
     shape = SHAPES["Llama-3.1-8B"] | {"vocab_size": 512, "bos_token_id": 1, "eos_token_id": 2}
     folder.mkdir()
     write_config(folder, shape | {"num_hidden_layers": max(1, mib // _LAYER_MIB)})
-    write_tokenizer(folder, 512)
+    save_byte_tokenizer(folder, 512)
     return folder
 
 

@@ -111,7 +111,7 @@ def test_real_ranks_swap_in_a_detached_pool_and_keep_their_prefixes(save, tiny):
         with httpx.Client(base_url=re.search(r"at (http\S+)", started.stderr)[1], timeout=200, trust_env=False) as http:
 
             def ask(model):
-                body = {"model": model, "prompt": random_prompt(600), "temperature": 0, "max_tokens": 4}
+                body = {"model": model, "prompt": random_prompt(600, 0), "temperature": 0, "max_tokens": 4}
                 answer = http.post("/completions", json=body).json()
                 return answer["choices"][0]["text"], answer["usage"]["prompt_tokens_details"]["cached_tokens"]
 
