@@ -51,6 +51,8 @@ def find_endpoint(instance_name: str | None, on_wait: Callable[[Status], None]) 
     if not status.api_url:
         remedy = f"See why with: tplocal attach {status.name}. Or serve a model with: tplocal serve MODEL"
         raise InputError(f"{status.name} has no API.", remedy, code="no-api")
+    if status.embeds:
+        raise InputError(f"{status.name} is an embedding model, which cannot chat.", "Name another with --instance.")
     if not status.context:  # a pool's member that could not be planned
         cause = status.notices[-1].message if status.notices else ""
         raise InputError(f"{status.name} cannot be loaded. {cause}", f"See: tplocal logs {status.name}")

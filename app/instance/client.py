@@ -55,8 +55,10 @@ def running_if_any() -> list[Status]:
 def choose(wanted: str | None, how: str = "Name one of them") -> Status:
     """By name or pid. Without either, the only one. A pool stands for its default, or else for its one loaded model."""
     members = choose_process(wanted, how)
-    loaded = [each for each in members if each.may_have_ranks]
-    for some in (members, [each for each in members if each.default], loaded):
+    generators = [each for each in members if not each.embeds]
+    defaults = [each for each in generators if each.default]
+    loaded = [each for each in generators if each.may_have_ranks]
+    for some in (members, defaults, generators, loaded):
         if len(some) == 1:
             return some[0]
     names = ", ".join(each.name for each in members)

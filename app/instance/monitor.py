@@ -78,7 +78,7 @@ class Monitor:
         """Until a model first runs, an estimate stands for its plan."""
         with self._lock:
             if self._plan is None:
-                self.set(layout=layout_summary(plan), context=plan.parallel.context)
+                self.set(layout=layout_summary(plan), context=plan.parallel.context, embeds=plan.embeds)
 
     def record(self, event: Event) -> None:
         with self._lock:
@@ -90,6 +90,7 @@ class Monitor:
                     self.record(event.as_log_line())
                 case Planned(plan):
                     self._plan = plan
+                    self.set(embeds=plan.embeds)
                     self._telemetry = self._telemetry or TelemetryReader(plan.machine.cpus)
                     ranks = tuple(_initial_status(plan, rank) for rank in plan.parallel.ranks)
                     self.set(layout=layout_summary(plan), context=plan.parallel.context, ranks=ranks)

@@ -75,6 +75,7 @@ class Status(Struct, frozen=True, kw_only=True):
     pid: int = 0
     headless: bool = False
     pool: bool = False  # it is one of the models of its process, which share the API
+    embeds: bool = False
     pinned: bool = False
     default: bool = False  # it answers to the names that no member has
     started_at: float = 0.0  # since the epoch

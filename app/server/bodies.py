@@ -83,8 +83,14 @@ def convert(value: object, schema: type[T], where: str = "") -> T:
 class Body(Struct, kw_only=True):
     # A field that is not honoured, with the values at which it asks for nothing.
     refused: ClassVar[dict[str, tuple[object, ...]]] = {}
+    embeds: ClassVar[bool] = False  # the request is for an embedding model
 
     model: Any = None  # it chooses among several; a single model answers to anything
+
+    @property
+    def needs_model(self) -> bool:
+        """Otherwise nothing is loaded for the request, and its context has no `client`."""
+        return True
 
     @classmethod
     def read(cls: type[T], data: bytes | bytearray) -> T:

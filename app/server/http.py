@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack
 from typing import Any, Generic, Self, TypeVar, cast
 
@@ -69,7 +69,8 @@ class RequestContext(Generic[B]):
             self._body_read.set_result(None)
             # A restart may have begun during the upload, and nobody waits for one.
             client = describing_client(self.session)
-            self.client = client if client and not self._generates else await self._wake_the_model()
+            if self.body.needs_model:
+                self.client = client if client and not self._generates else await self._wake_the_model()
         except BaseException:
             self._leave_the_queue()
             self._end()
@@ -102,6 +103,8 @@ class RequestContext(Generic[B]):
 
     async def _wake_the_model(self) -> EngineClient:
         session = self.session
+        if self._generates and session.plan:  # nothing is loaded or evicted for the wrong kind of request
+            (session.plan.require_embedder if self.body.embeds else session.plan.require_generator)()
         while session.draining:
             await self._unless_client_leaves(asyncio.create_task(asyncio.sleep(_DRAIN_POLL_SECONDS)))
         self._in_use.enter_context(session.in_use())
@@ -188,18 +191,24 @@ class RequestContext(Generic[B]):
         return await self.run_in_thread(submit)
 
     async def start_answer(self, request: Callable[[B], ChatRequest]) -> asyncio.Task[ChatStream]:
-        """Enters this context, submits one chat, and leaves it again. The task holds the answer or the refusal.
+        async def submit() -> ChatStream:
+            chat = await self.run_in_thread(lambda: request(self.body))
+            [answer] = await self.start_chat(chat, cast(GenerationBody, self.body).sampling())
+            return answer
+
+        return await self.start(submit)
+
+    async def start(self, submit: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
+        """Enters this context, submits, and leaves it again. The task holds the result or the refusal.
 
         It is done on return, unless the client asked for a stream and has waited long, as for a model that wakes.
         """
 
-        async def start() -> ChatStream:
+        async def run() -> T:
             async with self:
-                chat = await self.run_in_thread(lambda: request(self.body))
-                [answer] = await self.start_chat(chat, cast(GenerationBody, self.body).sampling())
-            return answer
+                return await submit()
 
-        task = asyncio.create_task(start())
+        task = asyncio.create_task(run())
         self._gateway.watchers.add(task)
         task.add_done_callback(self._gateway.watchers.discard)
         task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())  # or asyncio logs it

@@ -73,10 +73,11 @@ def _labelled(
 def _scheduler_metrics(stats: SchedulerStats, model_name: str) -> Iterator[Metric]:
     gauge = GaugeMetricFamily
     counter = CounterMetricFamily
+    usage = stats.held_pages / max(1, stats.total_pages)  # an embedding model has no cache
     for kind, name, description, value in (
         (gauge, "num_requests_running", "Requests in the batch.", stats.running),
         (gauge, "num_requests_waiting", "Requests that wait for the batch.", stats.waiting),
-        (gauge, "kv_cache_usage_perc", "The share of the cache in use, 0 to 1.", stats.held_pages / stats.total_pages),
+        (gauge, "kv_cache_usage_perc", "The share of the cache in use, 0 to 1.", usage),
         (counter, "num_preemptions", "Requests that gave up their cache to older ones.", stats.preemptions),
         (counter, "spec_decode_num_draft_tokens", "Draft tokens that were verified.", stats.drafted),
         (counter, "spec_decode_num_accepted_tokens", "Draft tokens that were accepted.", stats.accepted),

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 class Demand:
     def __init__(self, timeout: float | None, lock: threading.Condition) -> None:
         """Whoever acts on `lapsed` holds `lock` meanwhile, so that no new user slips in between."""
-        self.timeout = math.inf if timeout is None else timeout
+        self.timeout = self._launch_timeout = math.inf if timeout is None else timeout
         self.users = 0  # those who wait for the model, or are about to submit to it
         self.seen_at = time.monotonic()
         self.draining = False  # another model needs the memory: it lapses once idle, and new users should wait
@@ -27,6 +27,9 @@ class Demand:
             with self._lock:
                 self.users -= 1
                 self.renew()
+
+    def reset_timeout(self) -> None:
+        self.timeout = self._launch_timeout
 
     def renew(self) -> None:
         self.seen_at = time.monotonic()

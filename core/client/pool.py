@@ -1,6 +1,5 @@
 """Several models that share one machine, each loaded when it is asked for."""
 
-import math
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
+from tplocal.core.client.demand import Demand
 from tplocal.core.client.engine_client import EngineClient
 from tplocal.core.client.pool_admission import Admission
 from tplocal.core.client.restarts import as_failure
@@ -42,7 +42,7 @@ class PoolMember(Session):
         self._unloaded = threading.Event()
         self._unloaded.set()
         if pinned:
-            self._demand.timeout = math.inf
+            self._demand = Demand(None, self._changed)
 
     @property
     def eviction_order(self) -> tuple[bool, float]:

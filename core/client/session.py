@@ -140,7 +140,7 @@ class Session:
         return self._demand.draining
 
     def keep_alive(self, seconds: float) -> None:
-        """Replaces the idle timeout."""
+        """Replaces the idle timeout, until the next sleep."""
         self._demand.timeout = seconds
 
     @property
@@ -375,6 +375,8 @@ class Session:
             self._changed.notify_all()
             if self.state not in (state, "stopped"):
                 self.state = state
+                if state == "asleep":
+                    self._demand.reset_timeout()
                 self._emit(StateChanged(state, self.failure))
 
     def _notify(self, problem: Problem) -> None:

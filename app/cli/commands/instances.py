@@ -31,6 +31,7 @@ def ps(as_json: JsonFlag = False) -> None:
     """List your running instances."""
     from tplocal.app.instance.client import running
     from tplocal.app.render.console import say
+    from tplocal.app.render.wording import columns
     from tplocal.core.units import format_seconds
 
     instances = running()
@@ -52,9 +53,7 @@ def ps(as_json: JsonFlag = False) -> None:
         roles = ",".join(role for role in ("pinned", "default") if getattr(each, role)) or "member"
         pool = [roles if each.pool else ""] if pools else []
         rows.append([each.name, str(each.pid), state, *pool, up, each.api_url, each.model, each.layout])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
+    print("\n".join(columns(rows)))
 
 
 def attach(name: InstanceArgument = None) -> None:

@@ -19,6 +19,8 @@ from tplocal.app.instance import client
 from tplocal.core.errors import InputError
 from tplocal.core.units import GIB
 
+pytestmark = pytest.mark.slow
+
 # On 24 GiB, any two of the first three fit together, and a large one only alone.
 SIZES_MIB = {"a": 7000, "b": 7000, "c": 7000, "large": 17_000, "other": 17_000, "huge": 60_000}
 
@@ -195,7 +197,6 @@ def test_memory_that_another_program_took_costs_at_most_one_needless_eviction(ca
         assert cards.history.count("-a") <= 1
 
 
-@pytest.mark.slow
 def test_under_a_crowd_every_answer_is_from_the_model_that_was_named(cards, members, threads):
     names = random.Random(0).choices(["a", "b", "c", "large"], k=40)
     with scripted_pool(cards, members(*sorted(set(names)))) as pool:
