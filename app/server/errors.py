@@ -68,7 +68,16 @@ def anthropic_error(error: HttpError) -> dict[str, Any]:
     return {"type": "error", "error": {"type": kind, "message": opening + error.message}}
 
 
+def ollama_error(error: HttpError) -> dict[str, Any]:
+    return {"error": error.message}
+
+
 def error_response(path: str, error: HttpError) -> JSONResponse:
     note_error(error)  # the guard's refusals come straight here
-    body = anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
+    if path == "/" or path.startswith("/api/"):
+        body = ollama_error(error)
+    elif path.startswith("/v1/messages"):
+        body = anthropic_error(error)
+    else:
+        body = openai_error(error)
     return JSONResponse(body, error.status, {"Retry-After": "1"} if error.status == 429 else None)

@@ -1,6 +1,7 @@
 """Every route, and the OpenAPI document that describes them."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import msgspec
 from starlette.applications import Starlette
@@ -17,6 +18,10 @@ from tplocal.app.server.errors import error_response, http_error
 from tplocal.app.server.gateway import Gateway
 from tplocal.app.server.http import json_response
 from tplocal.app.server.metrics import metrics
+from tplocal.app.server.ollama import chat as ollama_chat
+from tplocal.app.server.ollama import models as ollama_models
+from tplocal.app.server.ollama.body import GenerateBody, OllamaChatBody
+from tplocal.app.server.ollama.embed import EmbedBody, LegacyEmbedBody, embed, legacy_embed
 from tplocal.app.server.openai.chat import chat_completions
 from tplocal.app.server.openai.chat_body import ChatBody
 from tplocal.app.server.openai.completions import CompletionBody, completions
@@ -31,6 +36,10 @@ _GET: dict[str, _Handler] = {
     "/metrics": metrics,
     "/v1/models": model_routes.list_models,
     "/tokenizer_info": model_routes.tokenizer_info,
+    "/": ollama_models.root,
+    "/api/version": ollama_models.version,
+    "/api/tags": ollama_models.tags,
+    "/api/ps": ollama_models.ps,
 }
 _POST: dict[str, tuple[_Handler, type[Body]]] = {
     "/v1/chat/completions": (chat_completions, ChatBody),
@@ -41,6 +50,11 @@ _POST: dict[str, tuple[_Handler, type[Body]]] = {
     "/v1/messages/count_tokens": (count_tokens, MessagesBody),
     "/tokenize": (model_routes.tokenize, model_routes.TokenizeBody),
     "/detokenize": (model_routes.detokenize, model_routes.DetokenizeBody),
+    "/api/chat": (ollama_chat.chat, OllamaChatBody),
+    "/api/generate": (ollama_chat.generate, GenerateBody),
+    "/api/embed": (embed, EmbedBody),
+    "/api/embeddings": (legacy_embed, LegacyEmbedBody),
+    "/api/show": (ollama_models.show, ollama_models.ShowBody),
 }
 
 
@@ -48,6 +62,10 @@ def build_api(gateway: Gateway) -> Starlette:
     undocumented = {"/v1/models/{name:path}": model_routes.retrieve_model, "/openapi.json": _openapi}
     routes = [Route(path, _catching(handler), methods=["GET"]) for path, handler in (_GET | undocumented).items()]
     routes += [Route(path, _catching(handler), methods=["POST"]) for path, (handler, _) in _POST.items()]
+    routes += [
+        Route(path, _catching(partial(ollama_models.refuse_change, remedy)), methods=["POST", "DELETE", "HEAD"])
+        for path, remedy in ollama_models.LIBRARY_ROUTES.items()
+    ]
     api = Starlette(routes=routes, exception_handlers={HTTPException: _refuse})
     api.state.gateway = gateway
     return api

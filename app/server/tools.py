@@ -83,8 +83,10 @@ class WholeCall(NamedTuple):
     arguments: str
 
 
-async def with_whole_calls(parts: AsyncIterable[Part], names: Container[str]) -> AsyncIterator[Part | WholeCall]:
-    """Holds back each call to one of `names` until it ends, since the client gets its arguments in another form."""
+async def with_whole_calls(
+    parts: AsyncIterable[Part], names: Container[str] | None = None
+) -> AsyncIterator[Part | WholeCall]:
+    """Holds back each call, or each to one of `names`, until it ends: the client gets its arguments in another form."""
     name = None
     pieces: list[str] = []
     async for part in parts:
@@ -93,7 +95,7 @@ async def with_whole_calls(parts: AsyncIterable[Part], names: Container[str]) ->
             continue
         if name is not None:
             yield WholeCall(name, "".join(pieces))
-        name = part.text if part.kind == "call" and part.text in names else None
+        name = part.text if part.kind == "call" and (names is None or part.text in names) else None
         pieces = []
         if name is None:
             yield part
