@@ -1,7 +1,7 @@
 """A pool of two models, through the openai and ollama packages.
 
     PYTHONPATH=tests python tests/benchmarks/pool.py alternate   # SmolLM2 135M and 360M, with room for both, then one
-    PYTHONPATH=tests python tests/benchmarks/pool.py leaks       # 100 swaps between two tiny models with real ranks
+    PYTHONPATH=tests python tests/benchmarks/pool.py leaks       # 100 swaps between those two
     PYTHONPATH=tests python tests/benchmarks/pool.py gpu         # first tokens after swaps between two 16 GB models
 
 A model is made too large for company by the cache that it asks for. On the CPU that memory is planned, and mostly never
@@ -22,11 +22,12 @@ from pathlib import Path
 
 import psutil
 
-from support.checkpoints import SMOL, save_tiny
+from support.checkpoints import SMOL
 from support.processes import Launcher, eventually, ranks_of, run_cli
 from support.shapes import SHAPES, write_checkpoint, write_tokenizer
 from tplocal.core.units import MIB
 
+MODELS = {"small": SMOL, "large": SMOL.replace("135M", "360M")}
 QUESTIONS = ["Describe a lighthouse.", "Why do cats purr?", "Give me a name for a bakery.", "What is a prime number?"]
 ANSWER_TOKENS = 12
 SETTLING_SWAPS = 10
@@ -45,7 +46,9 @@ def crowding_cache(model, gpus):
 def pool(folder, models, *, crowded, gpus="cpu"):
     arguments = []
     for name, model in models.items():
-        options = {"model": str(model), "gpus": gpus} | ({"cache": crowding_cache(model, gpus)} if crowded else {})
+        options = {"model": str(model), "gpus": gpus}
+        if crowded:  # a cache is at most a context for each sequence of the batch
+            options |= {"cache": crowding_cache(model, gpus), "max_batch": 128}
         profile = folder / f"{name}.toml"
         profile.write_text("\n".join(f"{key} = {json.dumps(value)}" for key, value in options.items()))
         arguments += ["--profile", profile]
@@ -59,23 +62,22 @@ def loads(http):
 
 
 def alternate(folder):
-    models = {"small": SMOL, "large": SMOL.replace("135M", "360M")}
     expected = {
         (name, question): run_cli(
             "chat", model, "-p", question, "--temperature", 0, "--max-tokens", ANSWER_TOKENS
         ).stdout.strip()
-        for name, model in models.items()
+        for name, model in MODELS.items()
         for question in QUESTIONS
     }
     assert all(expected["small", each] != expected["large", each] for each in QUESTIONS)
-    return all(_alternate(folder, models, expected, crowded) for crowded in (False, True))
+    return all(_alternate(folder, expected, crowded) for crowded in (False, True))
 
 
-def _alternate(folder, models, expected, crowded):
+def _alternate(folder, expected, crowded):
     import ollama
     import openai
 
-    with pool(folder, models, crowded=crowded) as (launcher, http):
+    with pool(folder, MODELS, crowded=crowded) as (launcher, http):
         gpt = openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="none", max_retries=0)
         llama = ollama.Client(str(http.base_url))
         most_ranks = 0
@@ -111,15 +113,11 @@ def swap(http, name):
 
 
 def leaks(folder, swaps=100):
-    models = {family: folder / family for family in ("llama", "qwen3_5")}
-    for family, path in models.items():
-        path.mkdir()
-        save_tiny(path, family)
     readings = []
-    with pool(folder, models, crowded=True) as (launcher, http):
+    with pool(folder, MODELS, crowded=True) as (launcher, http):
         process = psutil.Process(launcher.process.pid)
         for number in range(swaps + 1):
-            swap(http, list(models)[number % 2])
+            swap(http, list(MODELS)[number % 2])
             eventually(lambda: len(ranks_of(process.pid)) == 1)
             if number % SETTLING_SWAPS == 0:
                 counts = len(process.children(recursive=True)), process.num_fds(), process.num_threads()
