@@ -105,6 +105,7 @@ def test_durations_are_read_as_go_reads_them():
             parse_keep_alive(text)
 
 
+@pytest.mark.slow
 def test_an_empty_request_unloads_and_loads(long_tiny):
     with scripted_model(long_tiny) as model, ollama_client(model.http) as client:
         for _ in range(2):  # the second must not wake it
@@ -134,6 +135,7 @@ def test_the_launch_bounds_keep_alive(long_tiny, idle_timeout, expected):
             assert (math.inf if left > 1e9 else left) == pytest.approx(seconds, abs=100)
 
 
+@pytest.mark.slow
 def test_a_pool_loads_only_the_model_that_is_asked_for(long_tiny, tmp_path, monkeypatch):
     stage(monkeypatch, 1, Script())
     monkeypatch.setattr(
