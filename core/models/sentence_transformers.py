@@ -21,8 +21,8 @@ MODULES_KEY = "sentence_transformers_modules"
 # Memory grows with the square of a text's length, so a longer context must be asked for.
 _USUAL_CONTEXT = 8192
 _ENCODER_CLASSES = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
-# Their positions start after the padding token's id.
-_OFFSET_POSITIONS = ("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet")
+# In architectures with one of these in their name, positions start after the padding token's id.
+_OFFSET_POSITIONS = ("roberta", "camembert", "mpnet", "longformer", "data2vec-text", "xmod")
 # The older form of `pooling_mode`, in the order in which the results are concatenated.
 _POOLING_FLAGS: dict[str, PoolingMode] = {
     "pooling_mode_cls_token": "cls",
@@ -118,7 +118,7 @@ def describe_embedding_model(config: HFConfig) -> TransformersSpec:
     )
 
     positions = model.max_context
-    if model.family in _OFFSET_POSITIONS:
+    if any(name in model.family for name in _OFFSET_POSITIONS):
         positions = max(1, positions - config.count("pad_token_id", 1, least=0) - 1)
     lengths = (transformer.max_seq_length, stored.tokenizer_max_length, positions)
     trained = next(length for length in lengths if type(length) is int and length > 0)

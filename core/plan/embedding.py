@@ -24,6 +24,8 @@ _FRAGMENTATION = 1.5
 _FUSED_ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert", "modernbert")
 # So do these, but on a card their grouped queries need FlashAttention, and so 16 bits and Ampere.
 _FUSED_DECODERS = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
+# A sliding window's mask is computed from the distances between tokens, in int64.
+_WINDOWED = ("modernbert", "gemma3_text", "mistral")
 
 
 class EmbeddingPlacement:
@@ -81,8 +83,9 @@ class _EmbeddingFootprint:
         model = self._model
         # Norms and the pooling work in float32.
         activations = 10 * model.hidden_size * 4 + 4 * model.intermediate_size * self._dtype_bytes
-        # For each pair of tokens: two masks; or each head's score, position bias and softmax, and the biases' indices.
-        pair_bytes = 2 + 2 * self._dtype_bytes if self._fused_attention else 12 * model.heads + 32
+        # For each pair of tokens: masks; or each head's score, position bias and softmax, and the biases' indices.
+        mask_bytes = 16 if model.family in _WINDOWED else 2 + 2 * self._dtype_bytes
+        pair_bytes = mask_bytes if self._fused_attention else 12 * model.heads + 32
         token_bytes = activations + scheduler_config.max_model_len * pair_bytes
         scratch = int(scheduler_config.max_num_batched_tokens * token_bytes * _FRAGMENTATION)
         return RankMemory(weights=self.weights, cache=0, scratch=scratch, tables=0, graphs=0, overhead=self._overhead)

@@ -39,7 +39,9 @@ class EmbeddingWorker:
         with heartbeat(report):
             self._model = load_pretrained(getattr(transformers, spec.model_class), worker_config, _UNUSED_WEIGHTS)
         self._model.config.use_cache = False
-        self._pad_token_id = getattr(self._model.config, "pad_token_id", None) or 0
+        # The RoBERTa family derives positions from it. Some configs give none, or -1.
+        pad_token_id = getattr(self._model.config, "pad_token_id", None) or 0
+        self._pad_token_id = pad_token_id if 0 <= pad_token_id < worker_config.vocab_size else 0
         self._pooler = Pooler(spec, Path(worker_config.folder), self.device)
 
         report(Progress("warming up"))

@@ -37,7 +37,7 @@ class Hub(ThreadingHTTPServer):
 
     def __init__(self, folder, home):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        self.files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         self.refs = {"main": COMMIT}
         self.other_commits = {}  # each one's files
         self.listed = {}  # other repositories by name, each with its `tags`, `config`, file `sizes` and `downloads`
