@@ -26,6 +26,7 @@ class EmbeddingScheduler:
         self._config = config
         # By request, in the order of their turns. Each one's longest input is last.
         self._waiting: OrderedDict[int, list[ScheduledInput]] = OrderedDict()
+        self._last_served = -1  # no request has this id
 
     def add_request(self, request: EmbeddingRequest) -> None:
         inputs = [ScheduledInput(request, index) for index in range(len(request.inputs))]
@@ -38,7 +39,9 @@ class EmbeddingScheduler:
         """The longest input of the request whose turn it is, and then those of any request that need little padding."""
         if not self._waiting:
             return []
-        first_id, first_inputs = next(iter(self._waiting.items()))
+        if self._last_served in self._waiting:  # only now, so that it also follows those that came during its batch
+            self._waiting.move_to_end(self._last_served)
+        self._last_served, first_inputs = next(iter(self._waiting.items()))
         width = first_inputs[-1].num_tokens
         shortest = width - width // 4 - _FREE_PADDING
         max_rows = self._config.max_num_batched_tokens // width
@@ -48,8 +51,6 @@ class EmbeddingScheduler:
                 batch.append(inputs.pop())
             if not inputs:
                 del self._waiting[request_id]
-        if first_inputs:
-            self._waiting.move_to_end(first_id)
         return batch
 
     def stats(self) -> SchedulerStats:

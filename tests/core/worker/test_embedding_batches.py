@@ -46,7 +46,10 @@ def test_every_input_runs_once_and_padded_batches_keep_to_the_budget():
 
 
 def test_queries_share_the_next_batch_and_an_aborted_request_runs_no_more():
-    scheduler = scheduler_with([100] * 50, [5], [4])
-    assert [[each.request.id for each in scheduler.schedule()] for _ in range(3)] == [[0, 0], [1, 2], [0, 0]]
+    scheduler = scheduler_with([100] * 50)
+    assert len(scheduler.schedule()) == 2
+    for request_id in (1, 2):
+        scheduler.add_request(EmbeddingRequest(request_id, [bytes(TOKEN_BYTES * 5)], 1))
+    assert [[each.request.id for each in scheduler.schedule()] for _ in range(2)] == [[1, 2], [0, 0]]
     scheduler.abort_request(0)
     assert (scheduler.schedule(), scheduler.stats().running) == ([], 0)
