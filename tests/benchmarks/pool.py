@@ -47,8 +47,8 @@ def pool(folder, models, *, crowded, gpus="cpu"):
     arguments = []
     for name, model in models.items():
         options = {"model": str(model), "gpus": gpus}
-        if crowded:  # a cache is at most a context for each sequence of the batch
-            options |= {"cache": crowding_cache(model, gpus), "max_batch": 128}
+        if crowded:
+            options["cache"] = crowding_cache(model, gpus)
         profile = folder / f"{name}.toml"
         profile.write_text("\n".join(f"{key} = {json.dumps(value)}" for key, value in options.items()))
         arguments += ["--profile", profile]
