@@ -31,6 +31,8 @@ def serve_chat(session: Session, request: StartChat, channel: Channel[InstanceRe
 
     try:
         with traced_chat(session, request.client, hung_up) as trace:
+            if session.plan:  # nothing is loaded or evicted for a model that cannot chat
+                session.plan.require_generator()
             while session.draining and not hung_up():
                 time.sleep(_DRAIN_POLL_SECONDS)
             with session.in_use():

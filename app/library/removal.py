@@ -99,7 +99,9 @@ def _refuse_if_in_use(repository: str) -> None:
                 how = " as its draft model" if role == "draft" else ""
                 asleep = ", which is asleep and needs it to wake" if instance.state == "asleep" else ""
                 message = f"{repository} is in use by {instance.name}{how}{asleep}."
-                raise InputError(message, f"Stop that first: tplocal stop {instance.name}", code="model-in-use")
+                # By its name a pool's member is only unloaded, and any request would need the files again.
+                whom, handle = ("its pool", instance.pid) if instance.pool else ("that", instance.name)
+                raise InputError(message, f"Stop {whom} first: tplocal stop {handle}", code="model-in-use")
     if is_being_downloaded(repository):
         raise InputError(f"{repository} is being downloaded.", "Stop that download first.", code="model-in-use")
     if is_in_use(repository_folder(repository)):

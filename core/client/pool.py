@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,8 @@ _UNWANTED = "unwanted"
 
 class PoolMember(Session):
     """A session that begins asleep, takes its memory through `Admission`, and sleeps again after any failure."""
+
+    _RESTART_REMEDY = "Try again shortly."  # a pool's /health says nothing of its members
 
     def __init__(
         self,
@@ -57,10 +60,12 @@ class PoolMember(Session):
             super().keep_alive(seconds)
 
     def unload(self) -> None:
-        """Cuts off its answers, and returns once its ranks have ended. The next request loads it again."""
+        """Cuts off its answers or its load, and returns once no rank is left. The next request loads it again."""
         with self._changed:
             unloaded = self._unloaded
-            self._unloading = not unloaded.is_set()
+            self._unloading = not unloaded.is_set() and self.state != "asleep"
+            if self._unloading and self.state != "ready":
+                self._cancel.set()
         unloaded.wait()
 
     def describing_client(self) -> EngineClient | None:
@@ -80,34 +85,58 @@ class PoolMember(Session):
             self._recover(as_failure(error))
         finally:
             self.estimated.set()
-        self._rest(None)
         while True:
-            self._rest(self._serve_or_recover(self._load))
+            self._rest(None)
+            self._stay_awake()
+
+    def _stay_awake(self) -> None:
+        """From a wake, through any restarts, until it is asleep and has no ranks."""
+        with self._changed:
+            self._unloaded = threading.Event()
+            self._enter("planning")
+        try:
+            while (back_off_seconds := self._serve_or_recover(self._load_unless_cancelled)) is not None:
+                self._rest(back_off_seconds)
+        finally:
+            with self._changed:
+                self._unloading = False
+                self._cancel.clear()
+                self._unloaded.set()
+
+    def _load_unless_cancelled(self) -> None:
+        with suppress(StoppedError):
+            self._check_not_cancelled()
+            self._load()
+        self._check_not_stopped()
+        if self._cancel.is_set():
+            raise _unloaded_error()
 
     def _load(self) -> None:
         self._enter("planning")
-        checkpoint = self._checkpoint or self._resolve()
+        # After a failure it is resolved afresh, since the user may have mended or replaced the files.
+        checkpoint, self._checkpoint = self._checkpoint, None
+        if checkpoint is None or checkpoint.needs_download:  # another member, or a pull, may have fetched it since
+            checkpoint = self._resolve()
         if checkpoint.needs_download:
             self._admission.estimate(partial(self._plan_on, checkpoint))  # what cannot run is not downloaded
-        # After a failure it is resolved afresh, since the user may have mended or replaced the files.
-        self._checkpoint = None
         checkpoint = self._fetch(checkpoint)
         self._enter("planning")
         try:
             planner = partial(self._plan_on, checkpoint)
             plan = self._admission.claim(self, planner, self._codecs.checked_for, self._check_still_wanted)
             self._checkpoint = checkpoint
-            self._unloaded = threading.Event()
             self._serve(self._as_before(plan))
         finally:
             self._admission.released(self)
-            with self._changed:
-                self._unloading = False
-                self._unloaded.set()
 
-    def _check_still_wanted(self) -> None:
-        self._check_not_stopped()
-        if not (self._demand.users or self._recovery.restarting):
+    def _check_not_cancelled(self) -> None:
+        if self._cancel.is_set():
+            raise StoppedError
+
+    def _check_still_wanted(self, evicting: bool) -> None:
+        """A restart for which nobody waits takes only memory that is free."""
+        self._check_not_cancelled()
+        if not (self._demand.users or (self._recovery.restarting and not evicting)):
             raise TplocalError("Nobody waits for the model any more.", code=_UNWANTED)
 
     def _became_ready(self) -> None:
@@ -119,8 +148,13 @@ class PoolMember(Session):
         return self._unloading or super()._should_sleep(client)
 
     def _recover(self, failure: TplocalError) -> float | None:
-        if failure.code == _UNWANTED:
+        if self._unloading or failure.code == _UNWANTED:
+            if self._client:
+                self._client.end(failure)
             with self._changed:
+                if self._unloading:  # or those who wait would load it again at once
+                    self._cannot_wake = _unloaded_error()
+                self._recovery.fell_asleep()
                 self._demand.wake_requested.clear()
                 self._enter("asleep")
             return None
@@ -129,6 +163,10 @@ class PoolMember(Session):
         except TplocalError:  # a launch of its own would end here
             self._recovery.fell_asleep()
             return super()._recover(failure)
+
+
+def _unloaded_error() -> TplocalError:
+    return TplocalError("The model was unloaded on request.", "The next request loads it again.", code="unloaded")
 
 
 class ModelPool:

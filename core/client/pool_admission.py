@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol
 
 from tplocal.core.client.pool_memory import MemoryLedger
@@ -17,6 +18,8 @@ _MIN_SPEED_SHARE = 0.9
 
 # Raises `MachineError` if the model does not fit.
 Planner = Callable[[Machine], Plan]
+# Raises to give up a wait. It is told whether the wait is for an eviction.
+GoOn = Callable[[bool], None]
 
 
 class Tenant(Protocol):
@@ -48,14 +51,14 @@ class Admission:
             machine = self._ledger.machine_without(self._evictable(), self._measure())
         return self._plan_beside_pins(planner, machine)
 
-    def claim(self, tenant: Tenant, planner: Planner, vet: Callable[[Plan], object], go_on: Callable[[], None]) -> Plan:
+    def claim(self, tenant: Tenant, planner: Planner, vet: Callable[[Plan], object], go_on: GoOn) -> Plan:
         """Waits until the plan's memory is the tenant's. `vet` may raise before any eviction, and `go_on` at any wait.
 
         `released` must follow, whether this returns or raises.
         """
         with self._changed:
             self._queue.append(tenant)
-        self._wait_until(lambda: self._queue[0] is tenant, go_on)
+        self._wait_until(lambda: self._queue[0] is tenant, partial(go_on, False))
         while True:  # what an eviction freed is measured, and not assumed
             with self._changed:
                 measured = self._measure()
@@ -65,11 +68,11 @@ class Admission:
             vet(alone)
             plans = _Alternatives(planner, ledger, measured, candidates, alone, tenant.settings.cache or 0)
             if plan := plans.without([]):
-                with self._changed:
-                    self._ledger.reserve(tenant, plan, measured)
+                with self._changed:  # measured again, since a member may have left during the planning
+                    self._ledger.reserve(tenant, plan, self._measure())
                     self._loaded.append(tenant)
                 return plan
-            self._evict(plans.victims(), go_on)
+            self._evict(plans.victims(), partial(go_on, True))
 
     def launched(self, tenant: Tenant) -> None:
         with self._changed:

@@ -49,6 +49,8 @@ _REMEMBERED_NOTICES = 100
 class Session:
     """The launch runs on a thread of its own, so any thread may start, wait for or stop it."""
 
+    _RESTART_REMEDY = "Try again when /health answers 200."
+
     def __init__(
         self,
         settings: Settings,
@@ -83,6 +85,7 @@ class Session:
         self._cannot_wake: TplocalError | None = None
         self._recovery = Recovery(settings.restart)
         self._stop = threading.Event()
+        self._cancel = threading.Event()  # ends the present download, back-off or ranks; a stop sets it too
         self._changed = threading.Condition()  # guards the state
         self._demand = Demand(settings.idle_timeout, self._changed)
         self._ended = threading.Event()
@@ -99,7 +102,7 @@ class Session:
             raise self.failure or StoppedError()
         if self._recovery.restarting:
             message = "The ranks failed, and are being started again."
-            raise RankError(message, "Try again when /health answers 200.", code="restarting")
+            raise RankError(message, self._RESTART_REMEDY, code="restarting")
         if not self._last_ready:
             raise _not_ready()
         return self._last_ready
@@ -180,6 +183,7 @@ class Session:
     def stop(self) -> None:
         """When this returns, no rank is left."""
         self._stop.set()
+        self._cancel.set()
         with self._changed:
             # There are no ranks yet, and the thread may be waiting on the network, so it is left to notice by itself.
             if self.state in ("new", "planning", "downloading"):
@@ -256,7 +260,7 @@ class Session:
     def _resolve(self) -> Checkpoint:
         settings = self.settings
         checkpoint = resolve(
-            settings.model, settings.used_draft, revision=settings.revision, stop=self._stop, notify=self._notify
+            settings.model, settings.used_draft, revision=settings.revision, stop=self._cancel, notify=self._notify
         )
         if not self._random_weights:
             checkpoint.require_weights()
@@ -284,7 +288,7 @@ class Session:
         return as_plain_as(plan, self._last_ready.plan) if self._last_ready else plan
 
     def _fetch(self, checkpoint: Checkpoint) -> Checkpoint:
-        return self._cluster.fetch(checkpoint, self._stop, self._report_download, self._notify)
+        return self._cluster.fetch(checkpoint, self._cancel, self._report_download, self._notify)
 
     def _report_download(self, done: int, total: int) -> None:
         if self.state != "downloading":
@@ -307,11 +311,11 @@ class Session:
         self._check_not_stopped()
         release_memory()
         deadline = time.monotonic() + (math.inf if back_off_seconds is None else back_off_seconds)
-        while time.monotonic() < deadline:
-            self._check_not_stopped()
+        while time.monotonic() < deadline and not self._cancel.is_set():
             self._cluster.check()
             if self._demand.wake_requested.wait(_POLL_SECONDS):
-                return
+                break
+        self._check_not_stopped()
 
     def _recover(self, failure: TplocalError) -> float | None:
         """Returns the back-off before a restart, or None to stay asleep. Raises if the failure ends the launch."""
@@ -355,7 +359,7 @@ class Session:
         defaults = RequestDefaults(self.settings.sampling_defaults, self.settings.reasoning_effort)
         self._client = client = EngineClient(plan, codec, self._emit, self._metrics, defaults)
         supervisor = Supervisor(plan, client, self._emit, ready, self.settings.stall_timeout)
-        supervisor.run(self._cluster, self._stop, falls_asleep)
+        supervisor.run(self._cluster, self._cancel, falls_asleep)
         client.end(StoppedError())
 
     def _became_ready(self) -> None:

@@ -32,6 +32,7 @@ class Cards:
     overdrawn: bool = False
     broken: set = field(default_factory=set)
     gates: dict = field(default_factory=dict)  # a model with one answers once it is set
+    stuck: set = field(default_factory=set)  # their ranks never get ready
     ranks: dict = field(default_factory=dict)
 
     def _planned(self, gpu):
@@ -66,6 +67,8 @@ class _Ranks(TextRank):
         cards, name = self.cards, self.name
         if name in cards.broken:
             raise RankError(f"{name} cannot start.")
+        if name in cards.stuck:
+            self.may_start.clear()
         cards.loaded[name], cards.ranks[name] = self.plan, self
         cards.history.append(f"+{name}")
         cards.overdrawn |= any(cards._planned(gpu) > gpu.total_bytes for gpu in self.plan.machine.gpus)

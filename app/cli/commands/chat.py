@@ -63,6 +63,7 @@ def _running_instance(settings: Settings, options: GivenOptions, model: str | No
     from tplocal.app.instance.matching import conflicts, names_instance, runs_model
     from tplocal.app.render.console import say
 
+    asked = list(dict.fromkeys([*options, *as_typed(settings)]))
     if model is None:
         candidates = [client.choose(None)]
         client.require_answer(candidates[0])
@@ -72,7 +73,9 @@ def _running_instance(settings: Settings, options: GivenOptions, model: str | No
         named = [] if profile_named(model) else [each for each in running if names_instance(each, model)]
         candidates = named or [each for each in running if runs_model(each, settings.model)]
         may_launch = not named or runs_model(named[0], model)
-    asked = list(dict.fromkeys([*options, *as_typed(settings)]))
+        # A profile's own member of a pool answers for it, even if the pool's command line overrode its options.
+        if members := [each for each in candidates if each.pool and each.name == profile_named(model)]:
+            candidates, asked = members, list(options)
     for instance in candidates:
         if not conflicts(instance, settings, asked):
             client.require_answer(instance)

@@ -206,9 +206,19 @@ class OwnLaunchScreen(RunScreen):
 class AttachedScreen(RunScreen):
     CAN_RELAUNCH = False
     BINDINGS: ClassVar[list[BindingType]] = [
-        command("ctrl+s", "stop", "Stop", "Stop the instance"),
+        command("ctrl+s", "stop", "Stop", "Stop the instance, or unload a pool's model"),
         command("ctrl+q", "app.quit", "Detach", "Detach, and leave the instance running"),
     ]
 
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "stop" and self.status.pool:
+            return self.status.may_have_ranks
+        return super().check_action(action, parameters)
+
     def action_stop(self) -> None:
-        self._confirm(f"Stop {self.status.name}? Its API ends with it. Ctrl+Q leaves it running.", "Stop", self._stop)
+        name = self.status.name
+        if self.status.pool:
+            question = f"Unload {name}? Replies under way end with it. Its next request loads it again."
+            self._confirm(question, "Unload", self._stop)
+        else:
+            self._confirm(f"Stop {name}? Its API ends with it. Ctrl+Q leaves it running.", "Stop", self._stop)

@@ -237,6 +237,18 @@ def test_rm_reports_what_it_could_not_delete(tplocal, cached, monkeypatch):
             tplocal("rm", "owner/model", "--yes")
 
 
+def test_rm_names_the_command_that_ends_a_pool(tplocal, cached):
+    cached()
+    instance = Instance(Settings(model="owner/model"), "member")
+    instance.monitor.set(pool=True)
+    instance.register()
+    try:
+        with pytest.raises(InputError, match=rf"Stop its pool first: tplocal stop {os.getpid()}$"):
+            tplocal("rm", "owner/model", "--yes")
+    finally:
+        instance.close()
+
+
 @pytest.mark.parametrize("how", ["id", "short name", "address", "snapshot", "links", "draft"])
 def test_rm_refuses_a_model_of_an_instance_without_ranks(tplocal, cached, tmp_path, how):
     snapshot = cached()

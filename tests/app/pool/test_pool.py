@@ -10,14 +10,17 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 from support.processes import eventually
+from support.screens import hides, opened, shows
 from support.scripted_api import connect, raw_post
 from support.scripted_pool import Cards, scripted_pool, write_model
 from tplocal.app.cli.chat_backends import RunningInstance
 from tplocal.app.cli.root import app
 from tplocal.app.connect.endpoint import find_endpoint
 from tplocal.app.instance import client
-from tplocal.core.errors import InputError
+from tplocal.core.errors import InputError, StoppedError
+from tplocal.core.plan.planner import make_plan
 from tplocal.core.units import GIB
+from tplocal.profiles.store import profile_folder
 
 pytestmark = pytest.mark.slow
 
@@ -195,6 +198,110 @@ def test_memory_that_another_program_took_costs_at_most_one_needless_eviction(ca
             assert pool.post("large").status_code == 503
             pool.ask("a")
         assert cards.history.count("-a") <= 1
+
+
+def test_a_model_that_leaves_while_another_is_planned_leaves_its_memory(cards, members, monkeypatch):
+    def plan_while_a_leaves(*arguments):
+        pool.members["a"].unload()
+        return make_plan(*arguments)
+
+    with scripted_pool(cards, members("a", "b", "large")) as pool:
+        pool.ask("a")
+        monkeypatch.setattr("tplocal.core.client.session.make_plan", plan_while_a_leaves)
+        assert [pool.ask("b"), pool.ask("large")] == ["b", "large"]
+
+
+@pytest.mark.parametrize("phase", ["downloading", "planning", "starting"])
+def test_an_unload_cancels_a_load_and_refuses_those_who_wait(cards, members, threads, monkeypatch, phase):
+    def endless_download(cluster, checkpoint, stop, report, notify):
+        report(0, 1)
+        stop.wait()
+        raise StoppedError
+
+    with scripted_pool(cards, members("large", "other")) as pool:
+        gate = pool.hold(cards, "large")
+        with monkeypatch.context() as patch:
+            if phase == "downloading":
+                patch.setattr("tplocal.core.launch.cluster.Cluster.fetch", endless_download)
+            elif phase == "planning":
+                threads.submit(pool.ask, "large")
+                eventually(lambda: "large" in cards.ranks and cards.ranks["large"].held)
+            cards.stuck.add("other")
+            waiting = threads.submit(pool.post, "other")
+            eventually(lambda: pool.members["other"].state == phase)
+            pool.members["other"].unload()
+        assert (pool.members["other"].state, "other" in cards.loaded) == ("asleep", False)
+        assert waiting.result().json()["error"]["code"] == "unloaded"
+        assert not pool.members["large"].draining
+        cards.stuck.clear()
+        gate.set()
+        assert pool.ask("other") == "other"
+
+
+def test_an_unload_cancels_a_restart(cards, members, monkeypatch):
+    monkeypatch.setattr("tplocal.core.client.restarts.FIRST_DELAY_SECONDS", 3600)
+    with scripted_pool(cards, members("a", restart=1)) as pool:
+        pool.ask("a")
+        cards.ranks["a"].crash.set()
+        eventually(lambda: pool.members["a"].state == "starting")
+        pool.members["a"].unload()
+        assert (pool.members["a"].state, cards.history) == ("asleep", ["+a", "-a"])
+        assert pool.ask("a") == "a"
+
+
+def test_a_restart_that_nobody_waits_for_takes_only_free_memory(cards, members, threads, monkeypatch):
+    monkeypatch.setattr("tplocal.core.client.restarts.FIRST_DELAY_SECONDS", 0.01)
+    with scripted_pool(cards, members("large", "other", restart=2)) as pool:
+        pool.ask("large")
+        cards.ranks["large"].crash.set()
+        eventually(lambda: pool.members["large"].loads == 2 and pool.members["large"].state == "ready")
+        pool.hold(cards, "large")
+        threads.submit(pool.post, "large")
+        eventually(lambda: cards.ranks["large"].held)
+        waiting = threads.submit(pool.ask, "other")
+        eventually(lambda: pool.members["large"].draining)
+        cards.ranks["large"].crash.set()
+        assert waiting.result() == "other"
+        eventually(lambda: pool.members["large"].state == "asleep")
+        assert cards.history == ["+large", "-large", "+large", "-large", "+other"]
+
+
+def test_chat_goes_to_the_member_of_the_profile_that_it_names(cards, members, folders, own_home, monkeypatch):
+    monkeypatch.setattr("tplocal.app.cli.plain_chat.piped_text", lambda wait: "")
+    profile_folder().mkdir(parents=True, exist_ok=True)
+    (profile_folder() / "second.toml").write_text(f'model = "{folders["a"]}"\ncontext = 1024')
+    with scripted_pool(cards, dict.fromkeys(("first", "second"), members("a")["a"])) as pool:
+        CliRunner().invoke(app, ["chat", "second", "-p", "Hi"], catch_exceptions=False)
+        assert [each.loads for each in pool.members.values()] == [0, 1]
+
+
+async def test_the_terminal_apps_stop_key_unloads_a_member_and_says_so(cards, members):
+    with scripted_pool(cards, members("a", "b")) as pool:
+        pool.ask("a")
+        async with opened(attach="a") as (terminal, pilot):
+            await shows(terminal, "Ready", "Stop")
+            await pilot.press("ctrl+s")
+            await shows(terminal, "Unload a?")
+            await pilot.press("y")
+            await shows(terminal, "Asleep")
+            await hides(terminal, "Stop")
+        assert pool.ask("a") == "a"
+
+
+def test_a_chat_with_an_embedding_model_loads_nothing(cards, members, monkeypatch):
+    with scripted_pool(cards, members("a")):
+        monkeypatch.setattr("tplocal.core.plan.plan.Plan.embeds", True)
+        with pytest.raises(InputError, match="embedding model"):
+            RunningInstance(client.choose("a"), None).answer([{"role": "user", "content": "Hi"}], {}, print)
+    assert cards.history == []
+
+
+def test_what_was_fetched_since_the_pools_start_is_not_fetched_again(cards, members, monkeypatch):
+    with scripted_pool(cards, members("a")) as pool:
+        stale = pool.members["a"].plan.checkpoint
+        monkeypatch.setattr(type(stale), "needs_download", property(lambda checkpoint: checkpoint is stale))
+        monkeypatch.setattr("tplocal.core.checkpoint.download.download_checkpoint", lambda *_: 1 / 0)
+        assert pool.ask("a") == "a"
 
 
 def test_under_a_crowd_every_answer_is_from_the_model_that_was_named(cards, members, threads):
