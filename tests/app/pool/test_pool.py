@@ -298,7 +298,7 @@ def test_a_chat_with_an_embedding_model_loads_nothing(cards, members, monkeypatc
 
 def test_what_was_fetched_since_the_pools_start_is_not_fetched_again(cards, members, monkeypatch):
     with scripted_pool(cards, members("a")) as pool:
-        stale = pool.members["a"].plan.checkpoint
+        stale = pool.members["a"]._checkpoint
         monkeypatch.setattr(type(stale), "needs_download", property(lambda checkpoint: checkpoint is stale))
         monkeypatch.setattr("tplocal.core.checkpoint.download.download_checkpoint", lambda *_: 1 / 0)
         assert pool.ask("a") == "a"
