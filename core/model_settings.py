@@ -105,7 +105,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
             values.parse_bytes_or_off,
             "SIZE|off",
             "Host RAM that keeps prefixes once the cache has dropped them, such as 16GiB.",
-            FormField("memory", "Host cache", "RAM that keeps earlier conversations, such as 16GiB, or off."),
+            FormField("memory", "RAM cache", "RAM that keeps earlier conversations, such as 16GiB, or off."),
             unit=values.bytes_with_unit,
             auto=True,
         ),

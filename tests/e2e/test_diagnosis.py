@@ -98,7 +98,12 @@ def test_a_stalled_rank_gives_its_stack_after_triton_has_compiled(tiny, tmp_path
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     code = f"def wedged(): os.mkdir('wedged'); time.sleep(1000)\nos.chdir({str(tmp_path)!r}); sys.path.append('.')"
     inject(monkeypatch, phase="starting", code=f"{code}\nimport compiles\nwedged()")
-    monkeypatch.setattr(supervisor.Watchdog, "tick", lambda *_, **__: 1 if (tmp_path / "wedged").exists() else None)
+
+    class Impatient(supervisor.Watchdog):  # a subclass, or the launches that other tests share would expire too
+        def tick(self, *_, **__):
+            return 1 if (tmp_path / "wedged").exists() else None
+
+    monkeypatch.setattr(supervisor, "Watchdog", Impatient)
     assert "in wedged" in failure(tiny()).evidence
 
 

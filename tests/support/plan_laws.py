@@ -7,6 +7,7 @@ import re
 from msgspec.structs import replace
 
 from tplocal.core.plan.choice import Choice
+from tplocal.core.plan.host_cache import with_host_cache
 from tplocal.core.plan.planner import make_plan
 from tplocal.core.settings import with_fix
 from tplocal.core.units import GIB
@@ -68,7 +69,8 @@ def an_unused_card_changes_nothing(case, plan):
         return False
     for each in (fewer, _only(case, plan.parallel.gpus)):
         choice = _choice(each)
-        assert (choice.parallel, choice.dtype) == (plan.parallel, plan.dtype)
+        sized = with_host_cache(dataclasses.replace(plan, parallel=choice.parallel), case.settings.host_cache)
+        assert (sized.parallel, choice.dtype) == (plan.parallel, plan.dtype)
     return True
 
 

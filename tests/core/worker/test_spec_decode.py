@@ -73,7 +73,10 @@ def test_right_and_wrong_drafts_leave_the_logits_alone(tiny, monkeypatch, family
         first = len(sequence.token_ids)
         return [(text[place] + (place % 7 == 0)) % 256 for place in range(first, first + length)]
 
-    monkeypatch.setattr(SpecDecodeState, "num_draft_tokens", lambda self, tokens: 4 * (len(tokens) + 4 < len(text)))
+    def num_draft_tokens(self, tokens, limit):
+        return 4 if len(tokens) + 4 < len(text) else 0
+
+    monkeypatch.setattr(SpecDecodeState, "num_draft_tokens", num_draft_tokens)
     monkeypatch.setattr(NgramProposer, "propose", propose)
     model, reference = ThreadedModel(cpu_plan(tiny(family), tp=tp), device), load_reference(tiny(family))
     # The second resumes from a page and a state that were made of drafts.
