@@ -29,7 +29,9 @@ def test_every_family_has_a_tiny_checkpoint():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("tp", [1, 2, 3, pytest.param(5, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "tp", [1, pytest.param(2, marks=pytest.mark.slow), 3, pytest.param(5, marks=pytest.mark.thorough)]
+)
 @pytest.mark.parametrize("family", TINY)
 def test_logits_match_transformers(tiny, family, tp, device):
     plan = cpu_plan(tiny(family), tp=tp, context=1024)
