@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from contextlib import suppress
 from typing import Protocol
 
 from tplocal.core.client.pool_memory import MemoryLedger
@@ -77,7 +78,8 @@ class Admission:
     def launched(self, tenant: Tenant) -> None:
         with self._changed:
             if tenant in self._queue:
-                self._ledger.launched(tenant, self._measure())
+                with suppress(OSError):  # without a reading its whole plan stays reserved, which is safe
+                    self._ledger.launched(tenant, self._measure())
                 self._queue.remove(tenant)
                 self._changed.notify_all()
 

@@ -6,7 +6,7 @@ import gc
 import time
 import traceback
 
-from tplocal.core.errors import MachineError, Problem, TplocalError
+from tplocal.core.errors import InputError, MachineError, Problem, TplocalError
 
 # Only torchrun can bring a host back.
 _HOST_FAILURES = ("host-lost", "host-missing")
@@ -83,6 +83,10 @@ class Recovery:
 
 def as_failure(error: BaseException) -> TplocalError:
     """An exhausted resource is the machine's fault, and anything else that is unexpected is ours."""
+    # Whoever reads a file blames that file, also when no file at all can be opened.
+    cause = error.__context__ if isinstance(error, InputError) else None
+    if isinstance(cause, OSError) and cause.errno in (errno.EMFILE, errno.ENFILE):
+        error = cause
     if isinstance(error, TplocalError):
         return error
     if isinstance(error, OSError) and (remedy := _SHORTAGE_REMEDIES.get(error.errno or 0)):

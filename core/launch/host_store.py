@@ -66,7 +66,11 @@ class HostStore:
         if not self._fds or time.monotonic() - self._checked_at < _CHECK_SECONDS:
             return
         self._checked_at = time.monotonic()
-        short = available_ram_bytes(Cgroups()) < HOST_CACHE_FLOOR_BYTES * (2 if self._given_way else 1)
+        try:
+            available_bytes = available_ram_bytes(Cgroups())
+        except OSError:  # a reading needs a descriptor, and ranks that run need none
+            return
+        short = available_bytes < HOST_CACHE_FLOOR_BYTES * (2 if self._given_way else 1)
         if self._driver_rank and short != self._given_way:  # ranks may be reading, so they empty the files themselves
             self._driver_rank.send(SetHostIndex(None if short else {}))
         elif short and not self._driver_rank:

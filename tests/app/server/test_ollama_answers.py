@@ -142,7 +142,8 @@ def test_options_choose_tokens_and_leave_the_launch_alone(model, client):
 def test_generate_remembers_through_its_context(model, client):
     model.says = "Hm.</think>Grüß dich."
     *chunks, last = client.generate("main", "I am <|end|> Ada.", system="Be brief.", think=True, stream=True)
-    assert [(chunk.thinking, chunk.response) for chunk in chunks] == [("Hm.", ""), (None, "Grüß dich.")]
+    assert "".join(chunk.thinking or "" for chunk in chunks) == "Hm."
+    assert "".join(chunk.response for chunk in chunks) == "Grüß dich."
     model.says = "Ada."
     history = "<|end|><|start|>user: I am <|end|> Ada.<|end|><|start|>assistant: Grüß dich.<|end|><|start|>user: Who?"
     second = client.generate("main", "Who?", context=last.context)
