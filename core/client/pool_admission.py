@@ -3,8 +3,8 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
 from contextlib import suppress
+from functools import partial
 from typing import Protocol
 
 from tplocal.core.client.pool_memory import MemoryLedger
