@@ -128,7 +128,7 @@ def test_host_memory_is_bounded_by_a_ranks_own_slices(tmp_path, own_ranks):
         pytest.param(Case("restart", "kill", "generating", "request"), marks=pytest.mark.thorough),
         pytest.param(Case("wake", "kill", "loading", "request"), marks=pytest.mark.thorough),
         Case("descriptors", "limit", "ready"),
-        Case("descriptors", "limit", "asleep"),
+        pytest.param(Case("descriptors", "limit", "asleep"), marks=pytest.mark.thorough),
     ],
     ids=str,
 )

@@ -14,7 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import count, product
+from itertools import count, islice, product
 from pathlib import Path
 
 from support.chaos_trial import KILL_SECONDS, REPORT_SECONDS, STALL_SECONDS, trial_of
@@ -143,10 +143,10 @@ def _strike_descriptors(trial, case):
     trial.reach(case.phase)
     usual = trial.process.rlimit(resource.RLIMIT_NOFILE)
     taken = {int(path.name) for path in Path(f"/proc/{trial.process.pid}/fd").iterdir()}
-    lowest_free = next(fd for fd in count() if fd not in taken)
+    free = (fd for fd in count() if fd not in taken)  # ranks that have ended leave holes
     # With the limit alone, there is none to spare or, for a wake, enough for the request and too few for a rank.
     spare = 40 if case.action == "connections" else 4 if case.phase == "asleep" else 0
-    trial.process.rlimit(resource.RLIMIT_NOFILE, (lowest_free + spare, usual[1]))
+    trial.process.rlimit(resource.RLIMIT_NOFILE, (next(islice(free, spare, None)), usual[1]))
     with ExitStack() as idle:
         for _ in range(100 if case.action == "connections" else 0):
             idle.enter_context(socket.create_connection(("127.0.0.1", trial.port)))
