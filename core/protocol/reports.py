@@ -56,6 +56,14 @@ class EngineOutputs(Struct, tag=True):
     embeddings: list[EmbeddingOutput] = []
 
 
+class DraftTokens(Struct, tag=True):
+    """What a round verifies for a constrained request. It follows the outputs of all earlier steps."""
+
+    id: int
+    round_id: int
+    token_ids: list[int]
+
+
 class WorkerFacts(Struct, tag=True, kw_only=True):
     """How a rank came to run. It sends this just before it is ready."""
 
@@ -91,4 +99,4 @@ class Crash(Struct, tag=True):
     fix: Fix = ()
 
 
-Report = Progress | WorkerFacts | EngineOutputs | StepProgress | Measured | Finding | Crash
+Report = Progress | WorkerFacts | EngineOutputs | DraftTokens | StepProgress | Measured | Finding | Crash

@@ -15,13 +15,13 @@ class Request(Struct, tag=True):
     seed: int
     max_tokens: int
     stop_tokens: frozenset[int]
-    # For the first token. A request that has this waits for a `GrammarBitmask` after each.
+    # For the first token. A request that has this waits for a `GrammarBitmask` after each step.
     grammar_bitmask: bytes | None = None
     # For a thinking budget: with so many output tokens, a request without a grammar starts to wait for bitmasks.
     constrained_from: int | None = None
     stable_prefix_len: int = 0  # a chat's next question will follow on so many tokens of the prompt; 0 if unknown
     shared_prefix_len: int = 0  # other chats will begin with so many, the system prompt and the tools; 0 if unknown
-    # For the bench: each step verifies so many draft tokens, arbitrary ones without a draft model.
+    # For the bench: each step verifies so many draft tokens, arbitrary ones without a drafter. 0 is plain steps.
     fixed_num_draft_tokens: int | None = None
 
 
@@ -38,6 +38,17 @@ class GrammarBitmask(Struct, tag=True):
 
     id: int
     bitmask: bytes | None  # None lifts the constraint for good
+
+
+class DraftBitmasks(Struct, tag=True):
+    """The answer to `DraftTokens`. Bitmask i is for the token after draft i.
+
+    They stop short at the first draft that the constraint does not allow, or at which a thinking budget would act.
+    """
+
+    id: int
+    round_id: int
+    bitmasks: list[bytes]
 
 
 class Abort(Struct, tag=True):
@@ -66,5 +77,13 @@ class Measure(Struct, tag=True):
 
 
 EngineCommand = (
-    Request | EmbeddingRequest | GrammarBitmask | Abort | TokenizerSize | Measure | SetHostIndex | EvictPrefixes
+    Request
+    | EmbeddingRequest
+    | GrammarBitmask
+    | DraftBitmasks
+    | Abort
+    | TokenizerSize
+    | Measure
+    | SetHostIndex
+    | EvictPrefixes
 )
