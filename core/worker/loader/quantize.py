@@ -28,7 +28,7 @@ class QuantizingReader(ModuleReader):
         if self._config.code == "fp8":
             codes, scales = _quantize_fp8(tiles)
         else:
-            codes, scales, zeros = _quantize_int4(tiles)
+            codes, scales, zeros = quantize_int4(tiles)
         codes = trim(codes.view(weight.shape), 0, rows, height)
         codes = trim(codes, 1, inputs, width)
         return QuantBlock(codes, scales, zeros, row_blocks.start, groups.start)
@@ -50,7 +50,7 @@ def _quantize_fp8(tiles: Tensor) -> tuple[Tensor, Tensor]:
     return codes.view(torch.uint8), scales[:, 0, :, 0]
 
 
-def _quantize_int4(tiles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def quantize_int4(tiles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Asymmetric min-max scaling. Overwrites `tiles`, and returns codes, scales and zero points."""
     low, high = _min_max(tiles)
     # Exact in both 16-bit dtypes: it is kept in float16, and a kernel may multiply in bfloat16.

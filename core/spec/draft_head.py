@@ -1,0 +1,60 @@
+"""The reduced LM head that a drafter uses in place of the target's: some of its rows, in 4 bits.
+
+It is loaded with the lowest token ids, which BPE orders roughly by frequency in English and code. Its first rows are
+static. The others are a cache of the tokens in use, whatever their language: see scheduler/draft_vocab.py.
+"""
+
+from msgspec import Struct
+
+from tplocal.core.spec.quant import QUANT_ALIGNMENT, TILE_ROWS, QuantConfig, QuantWeight
+from tplocal.core.spec.shard import ModelShard, Slice, Span
+from tplocal.core.spec.weights import LinearSpec, WeightSpec
+
+DRAFT_HEAD_ROLE = "draft_head"
+# Rows are replaced so many at a time, which bounds the working memory.
+UPDATE_BLOCK_ROWS = 512
+# tests/benchmarks/draft_coverage.py measures what these sizes cover.
+_NUM_ROWS = 49_152
+_NUM_STATIC_ROWS = 32_768
+_INT4 = QuantConfig(code="int4", layout=None, group=128, zeros=True)
+
+
+class DraftHeadSpec(Struct, frozen=True, kw_only=True):
+    module: str  # the target's head, or its tied embedding
+    vocab_size: int
+    hidden_size: int
+    num_rows: int = _NUM_ROWS
+    num_static_rows: int = _NUM_STATIC_ROWS
+
+    @classmethod
+    def of(cls, head: LinearSpec) -> "DraftHeadSpec | None":
+        """`head` is the target's, with its quantisation. None means that drafts use that head itself."""
+        [projection] = head.projections
+        is_plain = not (projection.quant or head.bias or head.unit_rows)
+        if not is_plain or projection.outputs <= _NUM_ROWS or projection.inputs % QUANT_ALIGNMENT:
+            return None
+        return cls(module=projection.name, vocab_size=projection.outputs, hidden_size=projection.inputs)
+
+    def rows(self, shard: ModelShard) -> Span:
+        """A rank has the share of the rows that it has of the vocabulary, in whole tiles. That may be none."""
+
+        def edge(token_id: int) -> int:
+            row = token_id * self.num_rows // self.vocab_size
+            return row if row == self.num_rows else row - row % TILE_ROWS
+
+        return Span(edge(shard.vocab.start), edge(shard.vocab.stop))
+
+    def weights(self, shard: ModelShard) -> list[WeightSpec]:
+        """They take no prefix: the slice names a module of the target's checkpoint."""
+        rows = self.rows(shard)
+        part = Slice(self.module, (self.vocab_size, self.hidden_size), 0, rows)
+        return [QuantWeight(DRAFT_HEAD_ROLE, (part,), 1, _INT4)] if rows.size else []
+
+    @property
+    def table_bytes(self) -> int:
+        """Each row's token id."""
+        return 4 * self.num_rows
+
+    def update_scratch_bytes(self, dtype_bytes: int) -> int:
+        """Between steps: a block of rows as fetched and as selected, in float32, and as codes."""
+        return UPDATE_BLOCK_ROWS * self.hidden_size * (2 * dtype_bytes + 4 + 3)
