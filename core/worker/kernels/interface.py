@@ -102,6 +102,8 @@ class AttentionParams:
     # At most one of these, in float32, with a number for each head.
     slopes: Tensor | None = None  # ALiBi's
     sinks: Tensor | None = None  # an extra logit in the softmax's denominator
+    first_position: int = 0  # decode tokens see no key before it
+    causal: bool = True  # otherwise each of a sequence's tokens in a verify step sees all of them
 
 
 @dataclass(frozen=True)

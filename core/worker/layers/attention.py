@@ -12,7 +12,16 @@ from tplocal.core.worker.layers.positions import alibi_slopes
 
 
 class Attention:
-    def __init__(self, context: LayerContext, spec: AttentionSpec, shard: LayerShard) -> None:
+    def __init__(
+        self,
+        context: LayerContext,
+        spec: AttentionSpec,
+        shard: LayerShard,
+        *,
+        first_position: int = 0,
+        causal: bool = True,
+    ) -> None:
+        """The keywords are those of `AttentionParams`, for drafters."""
         heads = shard[QUERY_HEADS]
         self._spec = spec
         self._kernels = context.kernels
@@ -21,12 +30,16 @@ class Attention:
         self._cache = KVCache(**context.cache)
         self._cos_sin = context.cos_sin(spec.rope) if spec.rope else None
         self._qkv_proj = ColumnParallelLinear(context, "qkv", spec.qkv)
+        self._kv_width = self._qkv_proj.outputs - heads.size * spec.head_dim * (2 if spec.output_gate else 1)
+        self._kv_proj = self._qkv_proj.last_outputs(self._kv_width)
         self._o_proj = RowParallelLinear(context, "out", spec.out)
         slopes = None
         if spec.alibi:
             slopes = alibi_slopes(spec.num_heads)[heads.start : heads.stop].to(context.communicator.device, copy=True)
         sinks = context.weight("sinks") if spec.sinks else None
-        self._params = AttentionParams(spec.scale or spec.head_dim**-0.5, spec.window, slopes, sinks)
+        self._params = AttentionParams(
+            spec.scale or spec.head_dim**-0.5, spec.window, slopes, sinks, first_position=first_position, causal=causal
+        )
         self._norms = None
         if spec.q_norm:
             k_norm = context.norm_weights("k_norm", spec.k_norm) if spec.k_norm else None
@@ -38,6 +51,13 @@ class Attention:
         self._kernels.rope_and_cache(qkv, metadata, self._cache, self._cos_sin, self._norms)
         attended = self._kernels.attend(qkv.queries, metadata, self._cache, self._params, gates)
         return self._o_proj(attended.flatten(1))
+
+    def cache_kv(self, x: Tensor, batch: ForwardBatch) -> None:
+        """Only project and cache the keys and values of `x`. There is no collective."""
+        heads = self._kv_proj(x)[:, -self._kv_width :].unflatten(1, (-1, self._spec.head_dim))
+        qkv = QKV(heads[:, :0], heads[:, : self._num_kv_heads], heads[:, -self._num_kv_heads :])
+        metadata = batch.metadata[self._spec.cache_kind]
+        self._kernels.rope_and_cache(qkv, metadata, self._cache, self._cos_sin, self._norms)
 
     def _split_heads(self, projected: Tensor) -> tuple[QKV, Tensor | None]:
         """Views, each [tokens, heads, head_dim]. Output gates are interleaved with the queries."""

@@ -139,11 +139,12 @@ def rope_and_cache(
     queries, keys, values = qkv
     num_tokens, num_heads, head_dim = queries.shape
     token_stride, q_head_stride, _ = queries.stride()
-    q_offset = queries.storage_offset()
+    first = queries if num_heads or keys is None else keys  # an empty view has no address
+    q_offset = first.storage_offset()
     num_kv_heads = cache.keys.shape[1]
     total_heads = num_heads if keys is None else num_heads + 2 * num_kv_heads
     _rope_and_cache_kernel[(num_tokens, total_heads)](
-        qkv=queries,
+        qkv=first,
         k_cache=cache.keys,
         v_cache=cache.values,
         k_exponents=cache.key_exponents,
