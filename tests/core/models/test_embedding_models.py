@@ -1,16 +1,19 @@
-"""Describing, downloading and planning sentence-transformers checkpoints."""
+"""Describing, downloading and planning sentence-transformers checkpoints, and running one on a GPU."""
 
 import json
 import shutil
 
 import pytest
+import torch
 from huggingface_hub import hf_hub_download
 
+from support.api import serving
 from support.checkpoints import edit_json
-from support.embedders import HIDDEN, MAX_TOKENS, module, save_embedder
+from support.embedders import HIDDEN, MAX_TOKENS, Reference, module, save_embedder
 from support.hub import Hub, fetch
 from support.machines import machine
 from tplocal.core.checkpoint.resolve import resolve
+from tplocal.core.client.session import Session
 from tplocal.core.errors import InputError
 from tplocal.core.plan.planner import make_plan
 from tplocal.core.settings import Settings
@@ -42,6 +45,19 @@ def test_it_is_planned_on_one_card_in_float32_without_a_cache(saved):
     assert not checkpoint.problems
     with pytest.raises(InputError, match="runs on one device"):
         make_plan(checkpoint, machine("3090", "3090"), Settings(tp=2))
+
+
+@pytest.mark.gpu
+def test_a_gpu_gives_transformers_vectors(saved):
+    texts = ["", "Größe 模型", *("Some Text, and more text than that here"[:length] for length in range(1, 40))]
+    with Session(Settings(model=str(saved), gpus=("0",))) as session:
+        session.start()
+        session.wait_until_ready()
+        with serving(session) as http:
+            answer = http.post("/v1/embeddings", json={"input": texts}).raise_for_status().json()
+    reference = Reference(saved)
+    expected = torch.stack([reference.vector(reference.tokens(text)) for text in texts])
+    torch.testing.assert_close(torch.tensor([each["embedding"] for each in answer["data"]]), expected)
 
 
 def test_older_flags_concatenate_in_the_librarys_order(folder):
