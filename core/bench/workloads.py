@@ -77,7 +77,7 @@ def benchmarkable(plan: Plan, workload: Workload) -> ModelSpec:
     if workload.streams > scheduler_config.max_num_seqs or workload.streams * needed > scheduler_config.cache_tokens:
         message = f"The batch or the cache has no room for {workload.streams} streams."
         raise InputError(message, "Lower --streams, or raise --max-batch and --cache.")
-    if workload.guesses != 0 and not scheduler_config.draft_lengths:
+    if workload.guesses != 0 and not scheduler_config.draft_shapes:
         raise InputError("Speculation is off.")
     if workload.output_tokens <= 4 * (workload.guesses or 0):  # an answer's last steps have no room for guesses
         raise InputError(f"{workload.output_tokens} tokens are too few to time steps with guesses.")

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from tplocal.core.models.blocks import all_but_every, attention, gated_mlp, read_windows, vocab_parallel
 from tplocal.core.spec.attention import AttentionSpec
+from tplocal.core.spec.decoder_layer import AnyFFNSpec, DecoderLayerSpec
 from tplocal.core.spec.hf_config import HFConfig, NotNativeError
-from tplocal.core.spec.model import AnyFFNSpec, DecoderLayerSpec, ModelSpec
+from tplocal.core.spec.model import ModelSpec
 from tplocal.core.spec.rope import read_rope
 from tplocal.core.spec.weights import NormSpec
 

@@ -18,8 +18,9 @@ from tplocal.core.models.blocks import (
 )
 from tplocal.core.models.gemma3 import gemma_attention, gemma_config, gemma_layer, gemma_model, gemma_norm
 from tplocal.core.spec.attention import AttentionSpec
+from tplocal.core.spec.decoder_layer import AnyFFNSpec, PerLayerInputSpec
 from tplocal.core.spec.hf_config import HFConfig, NotNativeError
-from tplocal.core.spec.model import AnyFFNSpec, ModelSpec, PerLayerEmbeddingSpec, PerLayerInputSpec
+from tplocal.core.spec.model import ModelSpec, PerLayerEmbeddingSpec
 from tplocal.core.spec.moe import MoEBranches
 from tplocal.core.spec.shard import EXPERT_INTERMEDIATE, VOCAB
 from tplocal.core.spec.weights import LinearSpec, NormSpec, Parameter, Projection

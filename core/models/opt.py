@@ -1,9 +1,10 @@
 """OPT: learned positions, LayerNorm, biases everywhere, and an MLP without a gate."""
 
 from tplocal.core.models.blocks import attention, merged_column_parallel, read_activation, read_head_dim, vocab_parallel
+from tplocal.core.spec.decoder_layer import DecoderLayerSpec
 from tplocal.core.spec.hf_config import HFConfig, NotNativeError
 from tplocal.core.spec.mlp import INTERMEDIATE, MLPSpec
-from tplocal.core.spec.model import DecoderLayerSpec, LearnedPositions, ModelSpec
+from tplocal.core.spec.model import LearnedPositions, ModelSpec
 from tplocal.core.spec.weights import LinearSpec, NormSpec, Projection, RowParallel
 
 _POSITION_OFFSET = 2

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from tplocal.core.models.blocks import attention, gated_mlp, moe, read_head_dim, read_windows
 from tplocal.core.models.llama import llama_like
 from tplocal.core.spec.attention import AttentionSpec
+from tplocal.core.spec.decoder_layer import AnyFFNSpec
 from tplocal.core.spec.hf_config import HFConfig
-from tplocal.core.spec.model import AnyFFNSpec, ModelSpec
+from tplocal.core.spec.model import ModelSpec
 from tplocal.core.spec.moe import MoESpec
 from tplocal.core.spec.rope import read_rope
 from tplocal.core.spec.shard import EXPERT_INTERMEDIATE

@@ -20,6 +20,7 @@ class TransformersSpec(Struct, frozen=True, kw_only=True, tag=True):
     """It answers what the planner and the launcher ask of any model. The rest needs `require_native`."""
 
     is_native: ClassVar[Literal[False]] = False
+    drafter: ClassVar[None] = None
     quantization: ClassVar[str] = ""
     fp8_cache: ClassVar[bool] = False
     overflows_float16: ClassVar[bool] = False

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from tplocal.core.errors import Problem, change
 from tplocal.core.models.registry import AnyModelSpec
+from tplocal.core.spec.decoder_layer import DecoderLayerSpec
 from tplocal.core.spec.hf_config import HFConfig
-from tplocal.core.spec.model import DecoderLayerSpec
 from tplocal.core.spec.rope import Rope, YarnScaling, with_yarn_scaling
 
 _FACTOR = 4.0

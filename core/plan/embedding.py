@@ -60,8 +60,8 @@ class EmbeddingPlacement:
         """One reading of the weights. Nothing is decoded, so this serves only to rank the cards."""
         return self.footprints[0].weights / self._rate
 
-    def draft_costs(self, draft_lengths: tuple[int, ...]) -> tuple[float, ...]:
-        return ()
+    def draft_share(self) -> float:
+        return 0.0
 
 
 class _EmbeddingFootprint:

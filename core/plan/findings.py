@@ -19,7 +19,7 @@ from tplocal.core.plan.parallel_plan import ParallelPlan
 from tplocal.core.plan.plan import IdleGpu, Plan
 from tplocal.core.plan.search import EARNING
 from tplocal.core.plan.shortage import lossless_way_to_fit, memory_problems
-from tplocal.core.plan.spec_decode import pays_at_good_acceptance
+from tplocal.core.plan.spec_decode import SLOW_DRAFT_SHARE
 from tplocal.core.settings import Settings
 from tplocal.core.spec.layer import projections_of
 from tplocal.core.spec.weights import Projection
@@ -175,10 +175,9 @@ def _keeps_act_order(projection: Projection, tp: int) -> bool:
 
 
 def _draft_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:
-    scheduler_config = plan.parallel.scheduler_config
     if settings.draft and not settings.used_draft:
         yield Problem("draft-unused", "info", "With --speculate off, the draft model is not loaded.")
-    if plan.checkpoint.draft and plan.fits and not pays_at_good_acceptance(scheduler_config):
+    if plan.checkpoint.draft and plan.fits and plan.parallel.draft_share > SLOW_DRAFT_SHARE:
         message = f"{plan.checkpoint.draft.name} is too slow beside this model to pay as its draft."
         yield Problem("slow-draft", "warning", message, "Choose a smaller one, or none.", change(draft="none"))
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from tplocal.core.spec.decoder_layer import DecoderLayerSpec
 from tplocal.core.spec.layer import KernelKind, matmul_kernels
-from tplocal.core.spec.model import DecoderLayerSpec
 
 
 def count_kernels(layer: DecoderLayerSpec) -> Mapping[KernelKind, int]:

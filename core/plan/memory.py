@@ -151,7 +151,7 @@ class ShardFootprint:
         return 4 * entries
 
     def _graph_bytes(self, config: SchedulerConfig) -> int:
-        num_graphs = config.num_cuda_graphs + len(config.draft_lengths)
+        num_graphs = config.num_cuda_graphs + len(config.draft_shapes)
         nodes = num_graphs * self._num_layers * _GRAPH_LAYER_BYTES
         num_tokens = max([config.max_num_logits, *config.prefill_graph_sizes])
         activations = self._activation_bytes(num_tokens, config.max_model_len, eager=False)

@@ -14,6 +14,7 @@ from tplocal.core.plan.parallel_plan import Backend, RankPlan, Stage
 from tplocal.core.plan.placement import Footprint, Goal, full_attention_group
 from tplocal.core.protocol.config import SchedulerConfig
 from tplocal.core.spec.cache import PAGE_TOKENS, CacheConfig, CacheGroup, max_window_pages
+from tplocal.core.spec.limits import MAX_DRAFT_TOKENS
 from tplocal.core.spec.model import ModelSpec
 from tplocal.core.spec.shard import ModelShard
 from tplocal.core.units import ceil_div
@@ -63,7 +64,6 @@ class NativePlacement:
         models = [each for each in (model, goal.draft) if each]
         self._window = max(each.window for each in models)
         self._recurrent = any(each.recurrent for each in models)
-        self._draft_lengths = spec_decode.draft_lengths(self._recurrent) if goal.speculates else ()
 
     @cached_property
     def _stages(self) -> list[_ShardedStage]:
@@ -98,7 +98,7 @@ class NativePlacement:
 
         def total(context: int) -> int:
             config = self.scheduler_config(context, context)
-            sharded = whole.weights - other.weights + whole.cache_bytes(config)
+            sharded = whole.weights - other.weights + whole.cache_bytes(config) - other.cache_bytes(config)
             return sharded + first.memory(config).total + (len(self._gpus) - 1) * other.memory(config).total
 
         return total
@@ -107,7 +107,6 @@ class NativePlacement:
         """Windows and recurrent states are sized for so many conversations. More can run, if fewer are cached."""
         max_num_seqs = self._goal.max_batch
         chunk_tokens = max(max_num_seqs, min(max_model_len, _GPU_CHUNK_TOKENS if self._on_gpu else _CPU_CHUNK_TOKENS))
-        draft_lengths = tuple(length for length in self._draft_lengths if length < max_model_len)
         groups = [full_attention_group(cache_tokens)]
         if self._window:
             held = _WINDOWS_PER_CONVERSATION * conversations * max_window_pages(self._window)
@@ -116,15 +115,18 @@ class NativePlacement:
         if self._recurrent:
             # One pads, and one is the snapshot where an agent's steps began, which the next question goes back to.
             num_pages = 2 + _STATES_PER_CONVERSATION * conversations
-            groups.append(CacheGroup("state", num_pages, num_draft_pages=max(draft_lengths, default=0)))
+            groups.append(CacheGroup("state", num_pages))
             max_num_seqs = min(max_num_seqs, num_pages - 1)
+        drafter = self._model.drafter
         return SchedulerConfig(
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=chunk_tokens,
             cache=CacheConfig(tuple(groups)),
-            draft_lengths=draft_lengths,
-            has_draft_model=self._goal.draft is not None,
+            draft_shapes=self._draft_shapes(max_model_len, max_num_seqs),
+            has_drafter=self._goal.has_drafter,
+            draft_lookahead=drafter.lookahead if drafter else 0,
+            draft_vocab=drafter.head if drafter else None,
         )
 
     def stages(self, ranks: list[RankPlan]) -> list[Stage]:
@@ -145,13 +147,17 @@ class NativePlacement:
         # A send is taken to cost what an all-reduce does.
         return running + (len(self._stages) - 1) * self.fabric.all_reduce_seconds(self._model.hidden_size * dtype_bytes)
 
-    def draft_costs(self, draft_lengths: tuple[int, ...]) -> tuple[float, ...]:
-        draft_share = 0.0
-        if draft := self._goal.draft:
-            shards = [draft.unsharded()]
-            seconds = self._stage_seconds(draft, shards, self._rates[:1], Fabric(1))
-            draft_share = seconds / self.step_seconds()
-        return spec_decode.draft_costs(self._model, draft_lengths, self._on_gpu, draft_share)
+    def draft_share(self) -> float:
+        if not (draft := self._goal.draft):
+            return 0.0
+        return self._stage_seconds(draft, [draft.unsharded()], self._rates[:1], Fabric(1)) / self.step_seconds()
+
+    def _draft_shapes(self, max_model_len: int, max_num_seqs: int) -> tuple[tuple[int, int], ...]:
+        drafter = self._model.drafter
+        if not self._goal.speculates or (drafter and drafter.lookahead > max_model_len):
+            return ()
+        longest = min(drafter.max_draft_tokens if drafter else MAX_DRAFT_TOKENS, max_model_len - 1)
+        return spec_decode.draft_shapes(self._goal.has_drafter, max_num_seqs, longest)
 
     def _routing_seconds(self) -> float:
         """Unlike cards broadcast each layer's routing, which is taken to cost what an all-reduce does."""

@@ -43,6 +43,7 @@ class ParallelPlan:
     use_cuda_graphs: bool
     tokens_per_second: float
     host_ram: Need
+    draft_share: float = 0.0  # a draft model's predicted step, over the target's
     reference_kernels: bool = False  # after a fast kernel has failed in the warm-up
     host_cache_bytes: int = 0  # at most, and not a part of `host_ram`
 

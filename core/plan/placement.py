@@ -32,6 +32,11 @@ class Goal:
     num_stages: int = 1
     enforce_eager: bool = False
 
+    @property
+    def has_drafter(self) -> bool:
+        """Or a draft model."""
+        return bool(self.draft or self.model.drafter)
+
 
 class Footprint(Protocol):
     """One rank's part of a model, summed once, so that trying many contexts is cheap."""
@@ -65,7 +70,8 @@ class Placement(Protocol):
     def step_seconds(self) -> float:
         """The predicted time to decode one token."""
 
-    def draft_costs(self, draft_lengths: tuple[int, ...]) -> tuple[float, ...]: ...
+    def draft_share(self) -> float:
+        """The predicted step of a draft model, if there is one, over that."""
 
 
 def full_attention_group(cache_tokens: int) -> CacheGroup:

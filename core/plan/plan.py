@@ -92,7 +92,7 @@ class Plan:
             "dtype": self.dtype,
             "quantization": self.quantization or None,
             "kv_cache": "fp8" if self.fp8_cache else self.dtype,
-            "speculate": bool(parallel.scheduler_config.draft_lengths),
+            "speculate": bool(parallel.scheduler_config.draft_shapes),
             "draft": self.checkpoint.draft.name if self.checkpoint.draft else None,
             "parameters": self.parameters,
             **self._summary(parallel),

@@ -1,65 +1,32 @@
-"""How many draft tokens a step may verify, what that is predicted to cost, and which draft models will do."""
+"""The shapes of the rounds that verify draft tokens, and which draft models will do."""
 
-from typing import NamedTuple
+from functools import cache
 
 from msgspec.structs import replace
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.errors import InputError, change
-from tplocal.core.protocol.config import SchedulerConfig
-from tplocal.core.spec.limits import SAMPLING_ROWS
 from tplocal.core.spec.model import ModelSpec
 
-# A token and its draft tokens are sampled together, so the longest must stay below SAMPLING_ROWS.
-_LENGTHS = (2, 4, SAMPLING_ROWS - 1)
-# Each draft token of a recurrent model takes a whole state.
-_RECURRENT_LENGTHS = (2, 4)
+# For so many sequences, the numbers of draft tokens. Each pair costs a CUDA graph.
+_DRAFTER_LENGTHS = {1: (1, 2, 3, 4, 7), 2: (2, 4), 4: (2, 4), 8: (1, 2)}
+_NGRAM_LENGTHS = {1: (2, 4, 7), 2: (4,), 4: (4,), 8: (2,)}
 # Releases of one family pad the same tokenizer to different sizes.
 _MOST_PADDING = 1024
-_GOOD_ACCEPTANCE = 0.8
-_GOOD_SPEEDUP = 1.4
+# A draft model whose step is more than this share of the target's gains little, even if 4 in 5 drafts are accepted.
+SLOW_DRAFT_SHARE = 0.25
 
 
-class _VerifyCost(NamedTuple):
-    """In plain steps."""
-
-    base: float
-    per_draft_token: float
-
-
-_DENSE = _VerifyCost(1.1, 0.01)
-_QUANT = _VerifyCost(1.12, 0.01)
-_ON_CPU = _VerifyCost(1.6, 0.1)
-_QUANT_ON_CPU = _VerifyCost(1.05, 0.02)
-# A further token brings experts of its own. On a GPU, 16-bit ones must also be grouped by expert.
-_EXPERTS = _VerifyCost(1.55, 0.2)
-_QUANT_EXPERTS = _VerifyCost(1.15, 0.22)
-_EXPERTS_PER_TOKEN_ON_CPU = 0.25
-
-
-def draft_lengths(recurrent: bool) -> tuple[int, ...]:
-    return _RECURRENT_LENGTHS if recurrent else _LENGTHS
-
-
-def draft_costs(model: ModelSpec, lengths: tuple[int, ...], on_gpu: bool, draft_share: float) -> tuple[float, ...]:
-    """`draft_share` is a draft model's step over the target model's. It reads every token, in a plain step too."""
-    if on_gpu and model.has_experts:
-        base, each = _QUANT_EXPERTS if model.quantization else _EXPERTS
-    elif on_gpu:
-        base, each = _QUANT if model.quantization else _DENSE
-    else:
-        base, each = _QUANT_ON_CPU if model.quantization else _ON_CPU
-        if model.has_experts:
-            each += _EXPERTS_PER_TOKEN_ON_CPU
-    return tuple((base + each * length + draft_share * (1 + length)) / (1 + draft_share) for length in lengths)
-
-
-def pays_at_good_acceptance(scheduler_config: SchedulerConfig) -> bool:
-    """A draft model slows the plain step too, which the costs leave out, so it must gain well."""
-    pairs = zip(scheduler_config.draft_lengths, scheduler_config.draft_costs, strict=True)
-    return any(
-        sum(_GOOD_ACCEPTANCE**place for place in range(1 + length)) > _GOOD_SPEEDUP * cost for length, cost in pairs
-    )
+@cache
+def draft_shapes(has_drafter: bool, max_num_seqs: int, max_draft_tokens: int) -> tuple[tuple[int, int], ...]:
+    """Pairs of sequences and draft tokens, in ascending order."""
+    lengths = _DRAFTER_LENGTHS if has_drafter else _NGRAM_LENGTHS
+    shapes = {
+        (min(num_seqs, max_num_seqs), min(length, max_draft_tokens))
+        for num_seqs in lengths
+        for length in lengths[num_seqs]
+    }
+    return tuple(sorted(shapes)) if max_draft_tokens > 0 else ()
 
 
 def validated_draft_model(checkpoint: Checkpoint, context: int) -> ModelSpec | None:

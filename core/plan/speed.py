@@ -6,8 +6,9 @@ from functools import lru_cache
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.plan.kernel_counts import count_kernels
 from tplocal.core.plan.links import Fabric
+from tplocal.core.spec.decoder_layer import DecoderLayerSpec
 from tplocal.core.spec.layer import KernelKind
-from tplocal.core.spec.model import DecoderLayerSpec, ModelSpec
+from tplocal.core.spec.model import ModelSpec
 from tplocal.core.spec.shard import ModelShard
 
 # The share of a card's rated bandwidth that the matmuls reach.

@@ -65,8 +65,8 @@ class TransformersPlacement:
         reading = sum(card.share * read_bytes / rate for card, rate in zip(self.footprints, self._rates, strict=True))
         return reading + model.layers * _LAYER_SECONDS + (len(self.footprints) - 1) * _HOP_SECONDS
 
-    def draft_costs(self, draft_lengths: tuple[int, ...]) -> tuple[float, ...]:
-        return ()
+    def draft_share(self) -> float:
+        return 0.0
 
 
 class _CardFootprint:

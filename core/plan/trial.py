@@ -96,7 +96,6 @@ class Trial:
         placement = self.placement
         wanted_tokens = self._goal.cache_tokens or max(usual_context, 2048) * placement.cached_contexts
         config = self._roomiest(context, wanted_tokens)
-        config = replace(config, draft_costs=placement.draft_costs(config.draft_lengths))
         ranks = [
             RankPlan(
                 gpu=self._gpus[rank],
@@ -117,6 +116,7 @@ class Trial:
             use_cuda_graphs=placement.use_cuda_graphs,
             tokens_per_second=self.tokens_per_second,
             host_ram=self.host_ram(ranks),
+            draft_share=placement.draft_share(),
         )
 
     def host_ram(self, ranks: Sequence[RankPlan] = ()) -> Need:

@@ -1,12 +1,14 @@
 """What a worker is started with: the limits that the planner set, and its shard of the model."""
 
 import signal
+from typing import ClassVar
 
 from msgspec import Struct
 
 from tplocal.core.checkpoint.sources.base import StoredTensor
 from tplocal.core.settings import Dtype
 from tplocal.core.spec.cache import PAGE_TOKENS, CacheConfig
+from tplocal.core.spec.draft_head import DraftHeadSpec
 from tplocal.core.spec.embedder import EmbedderSpec
 from tplocal.core.spec.model import ModelSpec
 from tplocal.core.spec.shard import ModelShard
@@ -26,15 +28,24 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
     max_num_seqs: int
     max_num_batched_tokens: int  # the token budget of a step; at least `max_num_seqs`
     cache: CacheConfig
-    # The numbers of draft tokens that a step may verify, and the predicted time of each such step, in plain steps.
-    draft_lengths: tuple[int, ...] = ()
-    draft_costs: tuple[float, ...] = ()
-    has_draft_model: bool = False
+    # The sequences and the draft tokens for each that a round may have. It is padded to the fewest that will do.
+    draft_shapes: tuple[tuple[int, int], ...] = ()
+    has_drafter: bool = False  # or a draft model; otherwise only n-grams draft
+    draft_lookahead: int = 0  # see `DrafterSpec.lookahead`
+    draft_vocab: DraftHeadSpec | None = None
+
+    draft_lengths: ClassVar[tuple[int, ...]] = ()
+    draft_costs: ClassVar[tuple[float, ...]] = ()
+    has_draft_model: ClassVar[bool] = False
+
+    @property
+    def max_verify_tokens(self) -> int:
+        return max((num_seqs * (1 + length) for num_seqs, length in self.draft_shapes), default=0)
 
     @property
     def max_num_logits(self) -> int:
         """The most tokens that a step samples."""
-        return max(self.max_num_seqs, 1 + max(self.draft_lengths, default=0))
+        return max(self.max_num_seqs, self.max_verify_tokens)
 
     @property
     def cache_tokens(self) -> int:

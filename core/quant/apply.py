@@ -6,8 +6,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from tplocal.core.quant.base import unsupported_quantization
+from tplocal.core.spec.decoder_layer import DecoderLayerSpec
 from tplocal.core.spec.layer import FFNSpec, map_projections, projections_of
-from tplocal.core.spec.model import DecoderLayerSpec, ModelSpec
+from tplocal.core.spec.model import ModelSpec
 from tplocal.core.spec.quant import QUANT_ALIGNMENT, QuantConfig
 from tplocal.core.spec.weights import Projection
 

@@ -49,26 +49,23 @@ class CacheSpec(Struct, frozen=True):
 
     name: str
     kind: CacheKind
-    shape: tuple[int, ...]  # for one token, or for one state
+    shape: tuple[int, ...]  # for one token, or for one state or page
     dtype: Literal["uint8", "float32"] | None = None  # otherwise that of the computation
     window: int = 0
+    per_page: bool = False  # a page has one row, not one for each token
 
     def page_bytes(self, dtype_bytes: int) -> int:
         size = math.prod(self.shape) * (ELEMENT_BYTES[self.dtype] if self.dtype else dtype_bytes)
-        return round_up(size, _STATE_ALIGNMENT_BYTES) if self.kind == "state" else size * PAGE_TOKENS
+        if self.kind == "state" or self.per_page:
+            return round_up(size, _STATE_ALIGNMENT_BYTES)
+        return size * PAGE_TOKENS
 
 
 class CacheGroup(Struct, frozen=True):
     kind: CacheKind
     num_pages: int  # in its pool, the padding page included
     window: int = 0  # the longest of its layers'
-    # Outside the pool. The state after draft token i is page `num_pages + i`, until the step has been verified.
-    num_draft_pages: int = 0
     num_host_pages: int = 0  # in the host cache
-
-    @property
-    def num_allocated_pages(self) -> int:
-        return self.num_pages + self.num_draft_pages
 
 
 class CacheConfig(Struct, frozen=True):
@@ -84,4 +81,4 @@ class CacheConfig(Struct, frozen=True):
         return next((group for group in self.groups if group.kind == kind), None)
 
     def total_bytes(self, page_bytes: Mapping[CacheKind, int]) -> int:
-        return sum(group.num_allocated_pages * page_bytes.get(group.kind, 0) for group in self.groups)
+        return sum(group.num_pages * page_bytes.get(group.kind, 0) for group in self.groups)

@@ -1,6 +1,6 @@
 """What every kind of layer tells the planner, the loader and the cache about itself, without torch.
 
-A new kind is a `MixerSpec` or `FFNSpec` in a file of its own, named in model.py, and a class in worker/layers.
+A new kind is a `MixerSpec` or `FFNSpec` in a file of its own, named in decoder_layer.py, and a class in worker/layers.
 """
 
 from collections import Counter
@@ -83,6 +83,10 @@ class MixerSpec(LayerSpec, frozen=True):
     def rope(self) -> Rope | None:
         """Layers with equal ones share a table."""
         return None
+
+    def log_bytes_per_token(self, shard: LayerShard) -> int:
+        """What a verify step logs for each token, from which a recurrent state is advanced afterwards."""
+        return 0
 
 
 class FFNSpec(LayerSpec, frozen=True):

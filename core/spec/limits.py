@@ -10,6 +10,10 @@ SAMPLING_ROWS = 8
 MASK_ROWS = 256
 # and goes head by head where all heads together have more keys than this.
 GATHERED_KEYS = 65_536
+# The most draft tokens that a step verifies for one sequence.
+MAX_DRAFT_TOKENS = 7
+# Final hidden states that are kept for each slot, by position, for a drafter that starts from one.
+HIDDEN_STATE_RING = 16
 # The loader holds at most one block for each thread in host memory.
 READ_BLOCK_BYTES = 16 * MIB
 READ_THREADS = 8

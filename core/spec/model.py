@@ -1,41 +1,25 @@
-"""A whole model, as a family describes it: embeddings, decoder layers, and the LM head.
-
-Layers name their checkpoint tensors relative to the layer, so equal layers are equal values and everything computed
-from one can be cached.
-"""
+"""A whole model, as a family describes it: embeddings, decoder layers, the LM head, and any drafter."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import chain, count
 from typing import ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
 
 from tplocal.core.errors import Fix
 from tplocal.core.settings import Dtype
-from tplocal.core.spec.activation import Activation
-from tplocal.core.spec.attention import AttentionSpec
 from tplocal.core.spec.cache import CacheKind, CacheSpec
-from tplocal.core.spec.delta_net import DeltaNetSpec
-from tplocal.core.spec.mlp import MLPSpec
-from tplocal.core.spec.moe import MoESpec
+from tplocal.core.spec.decoder_layer import DecoderLayerBytes, DecoderLayerSpec
+from tplocal.core.spec.mtp import MTPSpec
 from tplocal.core.spec.partition import Partitioner
-from tplocal.core.spec.quant import CHUNK
+from tplocal.core.spec.quant import QuantWeight
 from tplocal.core.spec.shard import VOCAB, DecoderLayerShard, LayerShard, ModelShard, Span
-from tplocal.core.spec.weights import LinearSpec, NormSpec, Parameter, WeightSpec, norm_weights, parameter_weights
+from tplocal.core.spec.weights import LinearSpec, NormSpec, WeightSpec, norm_weights
 
-# Every kind of layer, so that a spec can be decoded from a message.
-AnyMixerSpec = AttentionSpec | DeltaNetSpec
-AnyFFNSpec = MLPSpec | MoESpec
-
-
-class PerLayerInputSpec(Struct, frozen=True):
-    """A third update of the residual stream, from the layer's own columns of the `PerLayerEmbeddingSpec`."""
-
-    gate: LinearSpec
-    activation: Activation
-    projection: LinearSpec
-    norm: NormSpec
+# Every kind of drafter, so that a spec can be decoded from a message.
+AnyDrafterSpec = MTPSpec
 
 
 class PerLayerEmbeddingSpec(Struct, frozen=True):
@@ -53,49 +37,6 @@ class PerLayerEmbeddingSpec(Struct, frozen=True):
 class LearnedPositions(Struct, frozen=True):
     table: LinearSpec
     offset: int  # the row of position 0
-
-
-class DecoderLayerBytes(NamedTuple):
-    """Each half is counted with its norms."""
-
-    mixer: int
-    ffn: int
-    active_ffn: int  # what one token reads, which leaves out the experts that it is not routed to
-
-
-class DecoderLayerSpec(Struct, frozen=True, cache_hash=True):
-    """A pre-norm block: a token mixer and then a feed-forward network, each added to the residual stream."""
-
-    mixer_norm: NormSpec
-    mixer: AnyMixerSpec
-    ffn_norm: NormSpec
-    ffn: AnyFFNSpec
-    # Sandwich norms, on an output before it is added.
-    mixer_out_norm: NormSpec | None = None
-    ffn_out_norm: NormSpec | None = None
-    per_layer_input: PerLayerInputSpec | None = None
-    scalar: Parameter | None = None  # multiplies the residual stream at the layer's end
-
-    def mixer_weights(self, shard: LayerShard) -> list[WeightSpec]:
-        norms = norm_weights(mixer_norm=self.mixer_norm, mixer_out_norm=self.mixer_out_norm)
-        return norms + _held(self.mixer.weights(shard))
-
-    def ffn_weights(self, shard: LayerShard) -> list[WeightSpec]:
-        weights = norm_weights(ffn_norm=self.ffn_norm, ffn_out_norm=self.ffn_out_norm)
-        weights += parameter_weights("scalar", shard, self.scalar)
-        if extra := self.per_layer_input:
-            weights += extra.gate.weights("per_layer_gate", shard)
-            weights += extra.projection.weights("per_layer_projection", shard)
-            weights += norm_weights(per_layer_norm=extra.norm)
-        return weights + _held(self.ffn.weights(shard))
-
-    def weights(self, shard: DecoderLayerShard) -> list[WeightSpec]:
-        return self.mixer_weights(shard.mixer) + self.ffn_weights(shard.ffn)
-
-
-def _held(weights: list[WeightSpec]) -> list[WeightSpec]:
-    """An empty shard keeps only the replicated weights."""
-    return [weight for weight in weights if weight.elements]
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
@@ -122,6 +63,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
     fp8_cache: bool = False
     overflows_float16: bool = False
     multimodal: bool = False  # this is the text model of a checkpoint that has more
+    drafter: AnyDrafterSpec | None = None
 
     def require_native(self, consequence: str, remedy: str = "", fix: Fix = ()) -> "ModelSpec":
         return self
@@ -129,10 +71,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
     @property
     def max_ranks(self) -> int:
         """The largest tensor-parallel size."""
-        return min(self.vocab_size, *(min(layer.mixer.max_ranks, layer.ffn.max_ranks) for layer in set(self.layers)))
+        return min(self.vocab_size, *(layer.max_ranks for layer in set(self.layers)))
 
     @property
     def parameters(self) -> int:
+        """Without the drafter's."""
         return _summary(self).parameters
 
     @property
@@ -145,8 +88,14 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
         return any(cache.kind == "state" for cache in _summary(self).caches)
 
     @property
+    def has_quantized_drafter(self) -> bool:
+        return _summary(self).has_quantized_drafter
+
+    @property
     def needs_nvrtc(self) -> bool:
-        return bool(self.quantization) or any(each.mixer.needs_nvrtc or each.ffn.needs_nvrtc for each in self.layers)
+        if self.quantization or self.has_quantized_drafter:
+            return True
+        return any(each.mixer.needs_nvrtc or each.ffn.needs_nvrtc for each in self.layers)
 
     @property
     def has_experts(self) -> bool:
@@ -168,13 +117,17 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
         mixers: dict[int, list[LayerShard]] = {}
         by_layer = []
         for index in layers:
-            layer = self.layers[index]
-            source = layer.mixer.kv_sharing_layer
-            mixers[index] = layer.mixer.partition(partitioner) if source is None else mixers[source]
-            by_layer.append(map(DecoderLayerShard, mixers[index], layer.ffn.partition(partitioner)))
+            by_layer.append(self.layers[index].partition(partitioner, mixers))
+            mixers[index] = [shard.mixer for shard in by_layer[-1]]
         vocab = partitioner.split_features(VOCAB, self.vocab_size, holders=tuple(range(len(shares))))
-        by_rank = zip(*by_layer, strict=True)
-        return [ModelShard(span, own, layers.start) for span, own in zip(vocab, by_rank, strict=True)]
+        drafters: list[tuple[DecoderLayerShard, ...]] = [()] * len(shares)
+        if self.drafter and len(layers) == len(self.layers):
+            # A drafter that is too narrow for every rank to have a part leaves some without.
+            if len(shares) > self.drafter.max_ranks:
+                partitioner = Partitioner(shares, compact=True)
+            drafters = self.drafter.partition(partitioner, mixers)
+        by_rank = zip(vocab, zip(*by_layer, strict=True), drafters, strict=True)
+        return [ModelShard(span, own, layers.start, drafter) for span, own, drafter in by_rank]
 
     def unsharded(self) -> ModelShard:
         return _summary(self).unsharded
@@ -186,6 +139,17 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
     def layers_of(self, shard: ModelShard) -> Iterator[tuple[int, DecoderLayerSpec, DecoderLayerShard]]:
         return zip(shard.layer_range, self.layers[shard.first_layer :], shard.layers, strict=False)
 
+    def drafter_layers_of(self, shard: ModelShard) -> Iterator[tuple[int, DecoderLayerSpec, DecoderLayerShard]]:
+        """They are numbered on from the model's own, as their caches are."""
+        return zip(count(len(self.layers)), self.drafter.layers if self.drafter else (), shard.drafter)
+
+    def all_layers_of(self, shard: ModelShard) -> Iterator[tuple[int, DecoderLayerSpec, DecoderLayerShard]]:
+        return chain(self.layers_of(shard), self.drafter_layers_of(shard))
+
+    def drafter_caches(self, shard: ModelShard) -> list[CacheSpec]:
+        """Those outside its layers."""
+        return self.drafter.caches() if self.drafter and shard.drafter else []
+
     def is_last_stage(self, shard: ModelShard) -> bool:
         return shard.layer_range.stop == len(self.layers)
 
@@ -196,14 +160,36 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
         for index, layer, layer_shard in self.layers_of(shard):
             for weight in layer.weights(layer_shard):
                 yield self.layer_prefix.format(index), weight
+        yield from self.drafter_weights(shard)
+
+    def drafter_weights(self, shard: ModelShard) -> Iterator[tuple[str, WeightSpec]]:
+        drafter = self.drafter
+        if not (drafter and shard.drafter):
+            return
+        for weight in drafter.weights(shard):
+            yield drafter.prefix, weight
+        for index, (layer, layer_shard) in enumerate(zip(drafter.layers, shard.drafter, strict=True)):
+            for weight in layer.weights(layer_shard):
+                yield drafter.layer_prefix.format(index), weight
+        for weight in drafter.head.weights(shard) if drafter.head else ():
+            yield "", weight
 
     def weights_bytes(self, dtype_bytes: int, shard: ModelShard | None = None) -> int:
         shard = shard or self.unsharded()
         outer = sum(weight.size_bytes(dtype_bytes) for weight in self._outer_weights(shard))
-        return outer + sum(size.mixer + size.ffn for size in self.layer_bytes(dtype_bytes, shard))
+        layers = sum(size.mixer + size.ffn for size in self.layer_bytes(dtype_bytes, shard))
+        return outer + layers + self.drafter_bytes(dtype_bytes, shard)
+
+    def drafter_bytes(self, dtype_bytes: int, shard: ModelShard) -> int:
+        drafter = self.drafter
+        if not (drafter and shard.drafter):
+            return 0
+        outer = drafter.weights(shard) + (drafter.head.weights(shard) if drafter.head else [])
+        layers = (layer.size_bytes(own, dtype_bytes) for _, layer, own in self.drafter_layers_of(shard))
+        return sum(weight.size_bytes(dtype_bytes) for weight in outer) + sum(size.mixer + size.ffn for size in layers)
 
     def layer_bytes(self, dtype_bytes: int, shard: ModelShard) -> list[DecoderLayerBytes]:
-        return [_layer_bytes(layer, layer_shard, dtype_bytes) for _, layer, layer_shard in self.layers_of(shard)]
+        return [layer.size_bytes(layer_shard, dtype_bytes) for _, layer, layer_shard in self.layers_of(shard)]
 
     def head_bytes(self, dtype_bytes: int, shard: ModelShard) -> int:
         weights = (self.head or self.embedding).weights("head", LayerShard.of({VOCAB: shard.vocab}))
@@ -212,10 +198,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
     def page_bytes(self, dtype_bytes: int, shard: ModelShard) -> Counter[CacheKind]:
         """What one page of each cache group takes, over all the shard's layers."""
         total: Counter[CacheKind] = Counter()
-        distinct = Counter((layer, layer_shard.mixer) for _, layer, layer_shard in self.layers_of(shard))
-        for (layer, mixer_shard), count in distinct.items():
+        distinct = Counter((layer, layer_shard.mixer) for _, layer, layer_shard in self.all_layers_of(shard))
+        for (layer, mixer_shard), copies in distinct.items():
             for cache in layer.mixer.caches(mixer_shard, self.fp8_cache):
-                total[cache.kind] += count * cache.page_bytes(dtype_bytes)
+                total[cache.kind] += copies * cache.page_bytes(dtype_bytes)
+        for cache in self.drafter_caches(shard):
+            total[cache.kind] += cache.page_bytes(dtype_bytes)
         return total
 
     def _outer_weights(self, shard: ModelShard) -> list[WeightSpec]:
@@ -244,38 +232,21 @@ class _Summary(NamedTuple):
     caches: set[CacheSpec]
     unsharded: ModelShard
     empty_shard: ModelShard
+    has_quantized_drafter: bool
 
 
 @lru_cache(maxsize=16)
 def _summary(model: ModelSpec) -> _Summary:
     [whole] = model.partition([1])
     parameters = sum(weight.elements for weight in model._outer_weights(whole))
-    caches: set[CacheSpec] = set()
-    for (layer, shard), count in Counter(zip(model.layers, whole.layers, strict=True)).items():
-        parameters += count * sum(weight.elements for weight in layer.weights(shard))
-        caches.update(layer.mixer.caches(shard.mixer, model.fp8_cache))
-    emptied = tuple(DecoderLayerShard(shard.mixer.emptied(), shard.ffn.emptied()) for shard in whole.layers)
-    return _Summary(parameters, caches, whole, ModelShard(Span(0, 0), emptied))
+    for (layer, shard), copies in Counter(zip(model.layers, whole.layers, strict=True)).items():
+        parameters += copies * sum(weight.elements for weight in layer.weights(shard))
+    mixers = {(layer.mixer, shard.mixer) for _, layer, shard in model.all_layers_of(whole)}
+    caches = {cache for mixer, shard in mixers for cache in mixer.caches(shard, model.fp8_cache)}
+    empty_shard = ModelShard(Span(0, 0), _emptied(whole.layers), drafter=_emptied(whole.drafter))
+    quantized = any(isinstance(weight, QuantWeight) for _, weight in model.drafter_weights(whole))
+    return _Summary(parameters, caches, whole, empty_shard, quantized)
 
 
-# Only a span's size matters, and how many twos divide its start, which decides how finely groups are cut.
-_START_ALIGNMENT = 2 * CHUNK
-
-
-@lru_cache(maxsize=8192)
-def _layer_bytes(layer: DecoderLayerSpec, shard: DecoderLayerShard, dtype_bytes: int) -> DecoderLayerBytes:
-    mixer = _mixer_bytes(layer, shard.mixer.canonical(_START_ALIGNMENT), dtype_bytes)
-    return DecoderLayerBytes(mixer, *_ffn_bytes(layer, shard.ffn.canonical(_START_ALIGNMENT), dtype_bytes))
-
-
-@lru_cache(maxsize=4096)
-def _mixer_bytes(layer: DecoderLayerSpec, shard: LayerShard, dtype_bytes: int) -> int:
-    return sum(weight.size_bytes(dtype_bytes) for weight in layer.mixer_weights(shard))
-
-
-@lru_cache(maxsize=4096)
-def _ffn_bytes(layer: DecoderLayerSpec, shard: LayerShard, dtype_bytes: int) -> tuple[int, int]:
-    """All of them, and those that one token reads."""
-    sizes = [(weight.size_bytes(dtype_bytes), weight.experts) for weight in layer.ffn_weights(shard)]
-    active = sum(size // experts * min(layer.ffn.top_k, experts) for size, experts in sizes)
-    return sum(size for size, _ in sizes), active
+def _emptied(shards: tuple[DecoderLayerShard, ...]) -> tuple[DecoderLayerShard, ...]:
+    return tuple(DecoderLayerShard(shard.mixer.emptied(), shard.ffn.emptied()) for shard in shards)

@@ -17,6 +17,7 @@ from tplocal.core.units import round_up
 from tplocal.core.worker.kernels.interface import QuantMatrix
 
 _TensorType = tuple[tuple[int, ...], torch.dtype]
+_NO_LAYER = -1
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Weights:
 @dataclass(frozen=True)
 class Caches:
     # By layer and name. Each is [pages * PAGE_TOKENS, ...] or, for a recurrent state, [pages, ...].
-    layers: dict[int, dict[str, Tensor]]
+    layers: dict[int, dict[str, Tensor]]  # the drafter's follow the model's own
+    drafter: dict[str, Tensor]  # its caches outside its layers; one that is `per_page` is [pages, ...]
     states: Tensor  # a row has one page of all recurrent layers, so that a snapshot is a single copy
     # The same memory as int64, for copying whole pages. Each is [pages, tensors, words].
     pages: dict[CacheKind, list[Tensor]]
@@ -70,12 +72,13 @@ def allocate_weights(model: ModelSpec, shard: ModelShard, dtype: torch.dtype, de
 def allocate_caches(
     model: ModelSpec, shard: ModelShard, cache_config: CacheConfig, dtype: torch.dtype, device: torch.device
 ) -> Caches:
-    num_pages = {group.kind: group.num_allocated_pages for group in cache_config.groups}
+    num_pages = {group.kind: group.num_pages for group in cache_config.groups}
     specs = [
         (index, spec)
-        for index, layer, layer_shard in model.layers_of(shard)
+        for index, layer, layer_shard in model.all_layers_of(shard)
         for spec in layer.mixer.caches(layer_shard.mixer, model.fp8_cache)
     ]
+    specs += [(_NO_LAYER, spec) for spec in model.drafter_caches(shard)]
     paged = [(index, spec) for index, spec in specs if spec.kind != "state"]
     recurrent = [(index, spec) for index, spec in specs if spec.kind == "state"]
     state_bytes = [spec.page_bytes(dtype.itemsize) for _, spec in recurrent]
@@ -94,7 +97,8 @@ def allocate_caches(
     ]
     states, *blocks = allocate([states_type, *block_types], device)
 
-    layers: dict[int, dict[str, Tensor]] = {index: {} for index in shard.layer_range}
+    layers: dict[int, dict[str, Tensor]] = {index: {} for index, _, _ in model.all_layers_of(shard)}
+    layers[_NO_LAYER] = {}
     pages: dict[CacheKind, list[Tensor]] = {kind: [] for kind in num_pages}
     if recurrent:
         pages["state"].append(states.view(torch.int64)[:, None])
@@ -102,11 +106,13 @@ def allocate_caches(
         rows = block[:, : num_pages[kind] * page_bytes]
         pages[kind].append(rows.view(torch.int64).unflatten(1, (num_pages[kind], -1)).transpose(0, 1))
         for (index, spec), row in zip(members, rows, strict=True):
-            layers[index][spec.name] = row.view(dtype_of(spec)).view(num_pages[kind] * PAGE_TOKENS, *spec.shape)
+            entries = row.view(dtype_of(spec)).view(num_pages[kind] * (1 if spec.per_page else PAGE_TOKENS), -1)
+            layers[index][spec.name] = entries[:, : math.prod(spec.shape)].unflatten(1, spec.shape)
     for (index, spec), offset in zip(recurrent, accumulate(state_bytes, initial=0), strict=False):
         columns = states[:, offset // 4 :].view(dtype_of(spec))
         layers[index][spec.name] = columns[:, : math.prod(spec.shape)].unflatten(1, spec.shape)
-    for index, layer, _ in model.layers_of(shard):
+    for index, layer, _ in model.all_layers_of(shard):
         if (source := layer.mixer.kv_sharing_layer) is not None:
             layers[index] = layers[source]
-    return Caches(layers, states, pages)
+    drafter = layers.pop(_NO_LAYER)
+    return Caches(layers, drafter, states, pages)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from tplocal.core.spec.attention import AttentionSpec
+from tplocal.core.spec.decoder_layer import DecoderLayerSpec
 from tplocal.core.spec.delta_net import DeltaNetSpec
 from tplocal.core.spec.layer import LayerSpec
 from tplocal.core.spec.mlp import MLPSpec
-from tplocal.core.spec.model import DecoderLayerSpec, ModelSpec
+from tplocal.core.spec.model import ModelSpec
 from tplocal.core.spec.moe import MoESpec
 from tplocal.core.spec.shard import DecoderLayerShard, LayerShard, ModelShard
 from tplocal.core.worker.forward_batch import ForwardBatch

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from tplocal.core.spec.activation import Activation
-from tplocal.core.spec.model import PerLayerEmbeddingSpec, PerLayerInputSpec
+from tplocal.core.spec.decoder_layer import PerLayerInputSpec
+from tplocal.core.spec.model import PerLayerEmbeddingSpec
 from tplocal.core.spec.shard import Span
 from tplocal.core.worker.layers.base import LayerContext, Norm
 from tplocal.core.worker.layers.linear import Linear
