@@ -1,0 +1,160 @@
+"""The choice of draft tokens, in seeded simulations of a device that runs a step ahead of the host."""
+
+import random
+from collections import Counter
+from dataclasses import dataclass
+
+import pytest
+
+from tplocal.core.protocol.config import SchedulerConfig
+from tplocal.core.protocol.requests import Request
+from tplocal.core.protocol.sampling_params import SamplingParams
+from tplocal.core.scheduler.sequence import Sequence
+from tplocal.core.scheduler.spec_decode import DraftPolicy, SpecDecodeState
+from tplocal.core.spec.cache import CacheConfig, CacheGroup
+
+WITH_DRAFTER = ((1, 1), (1, 2), (1, 3), (1, 4), (1, 7), (2, 2), (2, 4), (4, 2), (4, 4), (8, 1), (8, 2))
+WITHOUT_DRAFTER = ((1, 2), (1, 4), (1, 7), (2, 4), (4, 4), (8, 2))
+PLAIN_SECONDS = 0.0015
+WAIT_SECONDS = 0.0003
+WRONG = -1
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Each in plain steps of one sequence."""
+
+    per_token: float
+    per_draft: float
+
+    def seconds(self, num_seqs, length, use_drafter):
+        drafting = self.per_draft * length if use_drafter else 0
+        return PLAIN_SECONDS * (1 + self.per_token * (num_seqs * (1 + length) - 1) + drafting)
+
+
+DENSE = Costs(per_token=0.02, per_draft=0.055)
+EXPERTS = Costs(per_token=0.15, per_draft=0.07)
+SLOW_LINKS = Costs(per_token=0.7, per_draft=0.25)
+
+
+@dataclass
+class Text:
+    prompt: list[int]
+    answer: list[int]
+    # For each token of the answer: the drafter gets it right at depths below this.
+    reach: list[int]
+
+
+def prose(seed, *passages, falloff=1.0, words=50_000):
+    """Passages of (tokens, acceptance rate). Each further draft's rate is `falloff` times that of the one before."""
+    rng = random.Random(seed)
+    draws = [(rng.random(), rate) for num_tokens, rate in passages for _ in range(num_tokens)]
+    reach = [sum(draw < rate * falloff**depth for depth in range(7)) for draw, rate in draws]
+    return Text(rng.choices(range(words), k=1000), rng.choices(range(words), k=len(reach)), reach)
+
+
+def edit(seed, rate=0.0):
+    """The answer is the prompt with every 60th token changed."""
+    text = prose(seed, (1000, rate))
+    text.answer = [token + (place % 60 == 59) for place, token in enumerate(text.prompt)]
+    return text
+
+
+class Engine:
+    def __init__(self, costs, *, has_drafter=True, pipelined=True, slowdown=lambda step, shape: 1):
+        self.config = SchedulerConfig(
+            max_model_len=8192,
+            max_num_seqs=16,
+            max_num_batched_tokens=2048,
+            cache=CacheConfig((CacheGroup("full", 2),)),
+            draft_shapes=WITH_DRAFTER if has_drafter else WITHOUT_DRAFTER,
+            has_drafter=has_drafter,
+        )
+        self.policy = DraftPolicy(self.config)
+        self.shapes = []  # of every step: (K, use_drafter)
+        self._costs = costs
+        self._pipelined = pipelined
+        self._slowdown = slowdown  # of the time that the policy is told; the totals stay comparable
+
+    def sequence(self, text, fixed=None):
+        request = Request(0, text.prompt, SamplingParams(), 0, len(text.answer), frozenset())
+        request.fixed_num_draft_tokens = fixed
+        sequence = Sequence(request, SpecDecodeState(self.config, request))
+        sequence.token_ids.append(text.answer[0])
+        sequence.num_unverified = 0
+        return sequence
+
+    def run(self, *texts, fixed=None):
+        """Returns the seconds a token, until the first of the answers is within a few rounds of its end."""
+        streams = {self.sequence(text, fixed): text for text in texts}
+        positions = dict.fromkeys(streams, 1)  # the device's, in each answer
+        seconds, in_flight = 0.0, None
+        while all(positions[each] + 16 < len(text.answer) for each, text in streams.items()):
+            drafting = self.policy.choose(list(streams), [7] * len(streams), 7)
+            if in_flight and in_flight[0] and not drafting:
+                seconds += WAIT_SECONDS
+                in_flight = self._record(*in_flight)
+                continue
+            length, use_drafter, lookups = drafting or (0, False, [[]] * len(streams))
+            results = []
+            for (sequence, text), lookup in zip(streams.items(), lookups, strict=True):
+                assert len(lookup) in (0, sequence.num_in_flight + sequence.num_unverified + length)
+                tokens, by_drafter = _verify(sequence, text, positions[sequence], length, use_drafter, lookup)
+                results.append((sequence, tokens, by_drafter))
+                positions[sequence] += len(tokens)
+                sequence.num_in_flight += 1
+                sequence.num_unverified += length
+            padded = min(
+                (size for size, k in self.config.draft_shapes if k == length and size >= len(texts)), default=0
+            )
+            cost = self._costs.seconds(padded or len(texts), length, use_drafter)
+            seconds += cost
+            started = (length, use_drafter, cost * self._slowdown(len(self.shapes), (length, use_drafter)), results)
+            self.shapes.append((length, use_drafter))
+            if in_flight:
+                self._record(*in_flight)
+            in_flight = started if self._pipelined else self._record(*started)
+        return seconds / sum(position - 1 for position in positions.values())
+
+    def _record(self, length, use_drafter, seconds, results):
+        self.policy.record_step(len(results), length, use_drafter, seconds)
+        for sequence, tokens, by_drafter in results:
+            sequence.token_ids += tokens
+            sequence.num_in_flight -= 1
+            sequence.num_unverified -= length
+            if length:
+                self.policy.record_acceptance(sequence, length, len(tokens) - 1, by_drafter)
+
+
+def _verify(sequence, text, position, length, use_drafter, lookup):
+    """The device's part: the tokens that a step gives, and whether its drafts were the drafter's."""
+    ahead = len(text.prompt) + position - len(sequence.token_ids)
+    on_track = lookup and [sequence.token_ids[-1], *lookup][ahead] == text.answer[position - 1]
+    by_drafter = use_drafter and not on_track
+    for depth in range(length + 1):
+        place = position + depth
+        right = text.reach[place] > depth if by_drafter else lookup[ahead + depth :][:1] == [text.answer[place]]
+        if not right:
+            break
+    return text.answer[position : place + 1], by_drafter
+
+
+def best_fixed(costs, *texts):
+    """The seconds a token of the best number of drafts, known in hindsight."""
+    lengths = {0} | {length for size, length in WITH_DRAFTER if size >= len(texts)}
+    return min(Engine(costs).run(*texts, fixed=length) for length in lengths)
+
+
+def plain(costs, num_seqs=1):
+    return costs.seconds(num_seqs, 0, False) / num_seqs
+
+
+def noise(seed):
+    """Jitter, a first run of each shape that takes a hundred times as long, and a hiccup in every twenty steps."""
+    rng, seen = random.Random(seed), Counter()
+
+    def slowdown(step, shape):
+        seen[shape] += 1
+        return 100 if seen[shape] == 1 else rng.lognormvariate(0, 0.05) * (8 if rng.random() < 0.05 else 1)
+
+    return slowdown
