@@ -8,6 +8,7 @@ from tplocal.core.spec.layer import Cost, CostContext, KernelKind, MixerSpec
 from tplocal.core.spec.partition import Partitioner
 from tplocal.core.spec.shard import Dim, LayerShard
 from tplocal.core.spec.weights import LinearSpec, NormSpec, Parameter, WeightSpec, norm_weights, parameter_weights
+from tplocal.core.units import round_up
 
 KEY_HEADS: Dim = "key_heads"
 
@@ -61,6 +62,12 @@ class DeltaNetSpec(MixerSpec, frozen=True, kw_only=True):
             CacheSpec("ssm_state", "state", (num_v_heads, self.head_k_dim, self.head_v_dim), "float32"),
             CacheSpec("conv_state", "state", (self.conv1d[0].shape[-1], conv_dim), "float32"),
         ]
+
+    def log_bytes_per_token(self, shard: LayerShard) -> int:
+        num_k_heads = shard[KEY_HEADS].size
+        num_v_heads = num_k_heads * self.group_size
+        # The convolution's inputs, and a key, a delta and a decay for each head. In float32, aligned for vector loads.
+        return round_up(4 * (3 * num_k_heads * self.head_k_dim + num_v_heads * (2 * self.head_v_dim + 1)), 16)
 
     def kernel_counts(self) -> Counter[KernelKind]:
         counts = super().kernel_counts()

@@ -13,7 +13,7 @@ from tplocal.core.protocol.config import SchedulerConfig
 from tplocal.core.protocol.steps import ScheduledSequence
 from tplocal.core.spec.cache import NO_SNAPSHOT, PADDING_PAGE, CacheKind
 from tplocal.core.units import round_up
-from tplocal.core.worker.kernels.metadata import AttentionMetadata, QuerySpan
+from tplocal.core.worker.kernels.metadata import AttentionMetadata
 
 # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
 _ALIGNED_INTS = 4
@@ -111,7 +111,6 @@ class BatchBuilder:
         input_ids, positions, slots, cu_seqlens_q, snapshots = (
             tensor[: len(part)] for tensor, part in zip(padded, parts, strict=True)
         )
-        queries = [QuerySpan(each.slot, each.start, each.num_tokens, each.snapshot) for each in sequences]
         metadata = {
             group.kind: AttentionMetadata(
                 positions=positions,
@@ -119,11 +118,9 @@ class BatchBuilder:
                 block_table=self._block_tables[group.kind],
                 num_decode_tokens=shape.num_decode_tokens,
                 num_draft_tokens=shape.num_draft_tokens,
-                first_draft_state=group.num_pages,
                 cu_seqlens_q=cu_seqlens_q,
                 snapshots=snapshots,
                 max_query_len=shape.max_query_len,
-                queries=queries,
             )
             for group in self._groups
         }

@@ -1,6 +1,7 @@
 """Inputs for the kernels, with scattered pages and NaN wherever nothing may be read."""
 
 import random
+from dataclasses import replace
 from itertools import accumulate
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from tplocal.core.spec.cache import PAGE_TOKENS, Snapshot
 from tplocal.core.spec.quant import TILE_ROWS
 from tplocal.core.spec.rope import Rope
-from tplocal.core.units import ceil_div
+from tplocal.core.units import ceil_div, round_up
 from tplocal.core.worker.kernels.codes import pack_codes, pack_zeros, quantize_kv
 from tplocal.core.worker.kernels.interface import (
     QKV,
@@ -92,15 +93,15 @@ def heads_of(qkv, cache, step=1):
 
 
 def _metadata(spans, device, block_table):
-    """A lone span is a token and draft tokens after it. A third number asks for a snapshot after so many tokens."""
+    """Spans of one length are a verify step. A third number asks for a snapshot after so many tokens."""
     torch.manual_seed(0)
     queries = [
         QuerySpan(slot, start, length, *(Snapshot(each, len(spans) + 1 + slot) for each in snapshot))
         for slot, (start, length, *snapshot) in enumerate(spans)
     ]
-    num_draft_tokens = spans[0][1] - 1 if len(spans) == 1 else 0
+    num_draft_tokens = spans[0][1] - 1 if len({span[1] for span in spans}) == 1 else 0
     chunks = [query for query in queries if query.length > 1 + num_draft_tokens]
-    num_decode_tokens = len(spans) - len(chunks) + num_draft_tokens
+    num_decode_tokens = (len(spans) - len(chunks)) * (1 + num_draft_tokens)
 
     def ints(values):
         return torch.tensor(values, dtype=torch.int32, device=device)
@@ -111,11 +112,9 @@ def _metadata(spans, device, block_table):
         block_table=ints(block_table),
         num_decode_tokens=num_decode_tokens,
         num_draft_tokens=num_draft_tokens,
-        first_draft_state=len(spans) + 1,
         cu_seqlens_q=ints(list(accumulate((chunk.length for chunk in chunks), initial=num_decode_tokens))),
         snapshots=ints([chunk.snapshot for chunk in chunks]),
         max_query_len=max((chunk.length for chunk in chunks), default=0),
-        queries=queries,
     )
 
 
@@ -132,10 +131,11 @@ def delta_case(key_heads, heads, key_dim, value_dim, dtype, device, spans):
     rows = len(metadata.positions)
     qkvz = torch.randn(rows, conv_dim + heads * value_dim)
     qkvz[:, key_heads * key_dim : 2 * key_heads * key_dim] += 4
-    num_states = 2 * len(spans) + 1 + metadata.num_draft_tokens
+    num_states = 2 * len(spans) + 1
     states = torch.randn(num_states, heads * key_dim * value_dim + 4 * conv_dim).to(device)
     ssm_state, conv_state = states.tensor_split([-4 * conv_dim], dim=1)
     state = RecurrentState(ssm_state.unflatten(1, (heads, key_dim, -1)), conv_state.unflatten(1, (4, -1)))
+    state = replace(state, log=torch.full((rows, round_up(sum(state.log_widths), 4)), torch.nan, device=device))
     for query, index in zip(metadata.queries, metadata.state_indices, strict=True):
         state.conv_state[index, query.start :] = torch.nan if not query.start else 0
         if not query.start:
@@ -145,6 +145,29 @@ def delta_case(key_heads, heads, key_dim, value_dim, dtype, device, spans):
     )
     weights = DeltaNetWeights(*small, NormWeights((1 + torch.randn(value_dim) / 4).to(device, dtype), 1e-6))
     return qkvz.to(device, dtype), (torch.randn(rows, 2 * heads) + 1).to(device, dtype), metadata, state, weights
+
+
+def side_by_side(layers):
+    """Copies of those states, which are columns of one tensor as in a launch. So are their logs."""
+    parts = [tensor.flatten(1) for layer in layers for tensor in (layer.ssm_state, layer.conv_state)]
+    states = torch.cat(parts, dim=1).split([part.shape[1] for part in parts], dim=1)
+    logs = torch.cat([layer.log for layer in layers], dim=1).split([layer.log.shape[1] for layer in layers], dim=1)
+    return [
+        RecurrentState(ssm_state.view_as(layer.ssm_state), conv_state.view_as(layer.conv_state), log)
+        for layer, ssm_state, conv_state, log in zip(layers, states[::2], states[1::2], logs, strict=True)
+    ]
+
+
+def one_token(metadata, row):
+    """A plain decode step for that token of a verify step."""
+    token = slice(row, row + 1)
+    return replace(
+        metadata,
+        positions=metadata.positions[token].clone(),
+        slots=metadata.slots[token].clone(),
+        num_decode_tokens=1,
+        num_draft_tokens=0,
+    )
 
 
 def attention_case(heads, kv_heads, head_dim, dtype, device, spans=MIXED_SPANS):

@@ -11,6 +11,7 @@ from tplocal.core.worker.kernels.cuda.quant_gemm import quant_linear
 from tplocal.core.worker.kernels.cuda.quant_moe import quant_fused_experts
 from tplocal.core.worker.kernels.interface import AttentionParams, DeltaNetWeights, KVCache, RecurrentState
 from tplocal.core.worker.kernels.metadata import AttentionMetadata
+from tplocal.core.worker.kernels.reference import commit_states
 from tplocal.core.worker.kernels.triton.delta_prefill import delta_prefill
 from tplocal.core.worker.kernels.triton.flash_attention import prefill_attention
 from tplocal.core.worker.kernels.triton.flash_decoding import decode_attention
@@ -24,6 +25,7 @@ from tplocal.core.worker.kernels.triton.sampling import sample
 __all__ = [
     "activate",
     "attend",
+    "commit_states",
     "delta_net",
     "fused_add_norm",
     "fused_experts",

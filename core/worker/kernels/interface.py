@@ -1,5 +1,6 @@
 """`Kernels`, the operations that the layers and the sampler call, and the structs that these take."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -34,11 +35,38 @@ class RecurrentState:
 
     ssm_state: Tensor  # [states, v_heads, k_dim, v_dim]
     conv_state: Tensor  # [states, taps, conv_dim], a ring buffer: the input at position p is in row p % taps
+    # [tokens, at least the sum of `log_widths`]: what a verify step writes in place of the states.
+    log: Tensor | None = None
 
     @property
     def k_heads(self) -> int:
         _, v_heads, k_dim, v_dim = self.ssm_state.shape
         return (self.conv_state.shape[2] - v_heads * v_dim) // (2 * k_dim)
+
+    @property
+    def log_widths(self) -> list[int]:
+        """Of a token's deltas, normalised keys, convolution inputs and decays: S = decay * S + outer(key, delta)."""
+        _, v_heads, k_dim, v_dim = self.ssm_state.shape
+        return [v_heads * v_dim, self.k_heads * k_dim, self.conv_state.shape[2], v_heads]
+
+
+class LoggedHead(NamedTuple):
+    """One value head of one layer. The offsets are its layer's, in elements, from the first layer's tensors."""
+
+    ssm_offset: int
+    conv_offset: int
+    log_offset: int
+    k_heads: int
+    v_heads: int
+    head: int
+
+
+@dataclass(frozen=True)
+class LoggedStates:
+    """Layers that differ only in their numbers of heads. Their states are columns of one tensor, and their logs too."""
+
+    layers: Sequence[RecurrentState]
+    heads: Tensor  # [value heads of all layers, LoggedHead], in int32
 
 
 @dataclass(frozen=True)
@@ -102,8 +130,9 @@ class AttentionParams:
     # At most one of these, in float32, with a number for each head.
     slopes: Tensor | None = None  # ALiBi's
     sinks: Tensor | None = None  # an extra logit in the softmax's denominator
-    first_position: int = 0  # decode tokens see no key before it
-    causal: bool = True  # otherwise each of a sequence's tokens in a verify step sees all of them
+    # These two hold for decode and draft tokens, and not for prefill chunks.
+    first_position: int = 0  # keys before it are never read. A query that is left with none gives finite garbage
+    causal: bool = True  # if not, a token also sees the draft tokens after it
 
 
 @dataclass(frozen=True)
@@ -196,6 +225,17 @@ class Kernels(Protocol):
             S *= exp(-exp(A_log) * softplus(a + dt_bias))
             S += sigmoid(b) * outer(k, v - k S)             # the delta rule, with beta = sigmoid(b)
             out = rms_norm(q S / sqrt(k_dim)) * silu(z)
+
+        A step with draft tokens leaves the states as they are, and fills `state.log` for `commit_states`.
+        """
+
+    def commit_states(
+        self, states: LoggedStates, metadata: AttentionMetadata, num_accepted: Tensor, snapshot_pages: Tensor
+    ) -> None:
+        """After a verify step, advance each sequence's states by its first 1 + `num_accepted` logged tokens.
+
+        If one of these starts a page, the states before it are copied to the sequence's page of `snapshot_pages`,
+        unless that is the padding page. Both tensors are [sequences] in int32. Padding sequences are skipped.
         """
 
     def route(self, logits: Tensor, top_k: int, renormalise: bool, shared: bool = False) -> tuple[Tensor, Tensor]:
@@ -211,11 +251,13 @@ class Kernels(Protocol):
         self, x: Tensor, experts: QuantExperts, topk_ids: Tensor, topk_weights: Tensor
     ) -> Tensor: ...
 
-    def sample(self, logits: Tensor, params: Tensor, top_logits: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, params: Tensor, top_logits: Tensor, token_ids: Tensor | None = None) -> Tensor:
         """An int32 token id for each row. `params` has its `SampleParams`, and `top_logits` its top k, descending.
 
         Temperature, top-k, top-p and min-p apply in the order of transformers, and ties are kept together.
         This is Gumbel-max sampling with a counter-based RNG. top-p and min-p go by rejection, so nothing is sorted:
         a rejected token rules out every logit up to its own, and the argmax is taken again with the same noise.
         The result is the argmax over the tokens that the filters keep.
+
+        `token_ids`, in int32, names the token of each column, for its noise and for the result.
         """

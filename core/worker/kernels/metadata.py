@@ -1,8 +1,8 @@
 """Where a step's tokens lie in their sequences and in one cache group, as attention and recurrent kernels read it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -32,12 +32,24 @@ class AttentionMetadata:
     # [slots, pages]. A sliding window's entries are valid only within it, and a recurrent state is a single page.
     block_table: Tensor
     num_decode_tokens: int  # draft tokens included
-    num_draft_tokens: int  # with any, the step is one sequence: a token, and so many draft tokens after it
-    first_draft_state: int  # the recurrent state after draft token i is page `first_draft_state + i`
+    num_draft_tokens: int  # with any, the step has no chunks, and each sequence is a token and so many after it
     cu_seqlens_q: Tensor  # prefill chunk i has the tokens from cu_seqlens_q[i] up to cu_seqlens_q[i + 1]
     snapshots: Tensor  # [chunks, 2]: each chunk's `Snapshot`
     max_query_len: int  # no prefill chunk is longer
-    queries: Sequence[QuerySpan]  # read by the reference kernels only, so a CUDA graph does not depend on it
+
+    @cached_property
+    def queries(self) -> list[QuerySpan]:
+        """Without empty chunks. This waits for the device, so it and what follows are for the reference kernels."""
+        positions = self.positions.tolist()
+        slots = self.slots.tolist()
+        q_len = 1 + self.num_draft_tokens
+        spans = [QuerySpan(slots[first], positions[first], q_len) for first in range(0, self.num_decode_tokens, q_len)]
+        if self.max_query_len:
+            chunks = zip(pairwise(self.cu_seqlens_q.tolist()), self.snapshots.view(-1, 2).tolist(), strict=True)
+            for (first, stop), snapshot in chunks:
+                if first < stop:
+                    spans.append(QuerySpan(slots[first], positions[first], stop - first, Snapshot(*snapshot)))
+        return spans
 
     @cached_property
     def state_indices(self) -> list[int]:

@@ -1,7 +1,7 @@
 """The kernels in torch: the CPU path, the fallback without Triton, and the tests' oracle."""
 
 from tplocal.core.worker.kernels.reference.attention import attend, rope_and_cache
-from tplocal.core.worker.kernels.reference.delta_net import delta_net
+from tplocal.core.worker.kernels.reference.delta_net import commit_states, delta_net
 from tplocal.core.worker.kernels.reference.matmul import (
     fused_experts,
     gated_linear,
@@ -16,6 +16,7 @@ from tplocal.core.worker.kernels.reference.sampling import sample
 __all__ = [
     "activate",
     "attend",
+    "commit_states",
     "delta_net",
     "fused_add_norm",
     "fused_experts",

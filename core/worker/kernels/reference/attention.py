@@ -67,11 +67,20 @@ def attend(
     out = queries.new_empty(queries.shape)
     first_token = 0
     for query, cache_rows in zip(metadata.queries, metadata.history_rows, strict=True):
-        for start in range(query.start, len(cache_rows), MASK_ROWS):
+        if first_token == metadata.num_decode_tokens:
+            params = replace(params, first_position=0, causal=True)
+        # The tokens before `first_position` that see no key.
+        num_blind = min(max(0, params.first_position - query.start), query.length)
+        if num_blind < query.length and not params.causal:
+            num_blind = 0
+        if num_blind:
+            out[first_token : first_token + num_blind] = 0
+            first_token += num_blind
+        for start in range(query.start + num_blind, len(cache_rows), MASK_ROWS):
             stop = min(start + MASK_ROWS, len(cache_rows))
-            window_start = max(0, start + 1 - params.window) if params.window else 0
+            kv_start = max(params.first_position, start + 1 - params.window if params.window else 0)
             tokens = slice(first_token, first_token + stop - start)
-            out[tokens] = _attend_block(queries[tokens], cache, cache_rows[window_start:stop], params)
+            out[tokens] = _attend_block(queries[tokens], cache, cache_rows[kv_start:stop], params)
             first_token = tokens.stop
     return out if gates is None else out.mul_(gates.sigmoid())
 
@@ -131,11 +140,14 @@ def _attend_block(queries: Tensor, cache: KVCache, cache_rows: Tensor, params: A
 def _attention_mask(queries: Tensor, kv_len: int, num_kv_heads: int, params: AttentionParams) -> Tensor:
     """The causal and sliding-window mask: boolean, or with ALiBi an additive bias."""
     q_len = len(queries)
-    visible = torch.ones(q_len, kv_len, dtype=torch.bool, device=queries.device).tril_(kv_len - q_len)
+    visible = torch.ones(q_len, kv_len, dtype=torch.bool, device=queries.device)
+    if params.causal:
+        visible.tril_(kv_len - q_len)
     if params.window:
         visible.triu_(kv_len - q_len - params.window + 1)
     if params.slopes is None:
         return visible if params.sinks is None else functional.pad(visible, (0, 1), value=True)
     positions = torch.arange(kv_len, dtype=torch.float32, device=queries.device)
-    relative_positions = (positions - positions[-q_len:, None]).masked_fill_(~visible, -torch.inf)
+    q_positions = torch.arange(kv_len - q_len, kv_len, dtype=torch.float32, device=queries.device)
+    relative_positions = (positions - q_positions[:, None]).masked_fill_(~visible, -torch.inf)
     return (params.slopes.view(num_kv_heads, -1, 1, 1) * relative_positions).to(queries.dtype)

@@ -10,23 +10,24 @@ from tplocal.core.worker.kernels.interface import HASH_MULTIPLIERS, NOT_FINITE, 
 _UINT32_MASK = 2**32 - 1
 
 
-def sample(logits: Tensor, params: Tensor, top_logits: Tensor) -> Tensor:
-    token_ids = [
-        _sample_row(row_logits.float(), SampleParams(*row_params), row_top_logits)
+def sample(logits: Tensor, params: Tensor, top_logits: Tensor, token_ids: Tensor | None = None) -> Tensor:
+    sampled = [
+        _sample_row(row_logits.float(), SampleParams(*row_params), row_top_logits, token_ids)
         for row_logits, row_params, row_top_logits in zip(logits, params.tolist(), top_logits, strict=True)
     ]
-    return logits.new_tensor(token_ids, dtype=torch.int32)
+    return logits.new_tensor(sampled, dtype=torch.int32)
 
 
-def _sample_row(logits: Tensor, params: SampleParams, top_logits: Tensor) -> int:
+def _sample_row(logits: Tensor, params: SampleParams, top_logits: Tensor, column_ids: Tensor | None) -> int:
     row_max, argmax = logits.max(dim=0)
     if not math.isfinite(row_max):
         return NOT_FINITE
     if not params.temperature:
-        return int(argmax)
+        return int(argmax if column_ids is None else column_ids[argmax])
     kept = logits >= top_logits[int(params.top_k) - 1] if params.top_k else logits > -torch.inf
-    token_ids = kept.nonzero()[:, 0]
-    logits = (logits[token_ids] - row_max) / params.temperature
+    columns = kept.nonzero()[:, 0]
+    token_ids = columns if column_ids is None else column_ids[columns].long()
+    logits = (logits[columns] - row_max) / params.temperature
     probs = logits.exp()  # relative to the likeliest token's, as min-p wants them
     perturbed = logits + _gumbel_noise(token_ids, params)
     top_p_sum = params.top_p * probs.sum()

@@ -1,0 +1,52 @@
+"""Recurrent states under speculation: a verify step logs each token's update, and the accepted ones are replayed.
+
+A state for each draft token would be a hundred times as many bytes to write, and to set aside.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tplocal.core.spec.model import ModelSpec
+from tplocal.core.spec.shard import ModelShard
+from tplocal.core.worker.arena import Caches
+from tplocal.core.worker.kernels.interface import Kernels, LoggedHead, LoggedStates, RecurrentState
+from tplocal.core.worker.kernels.metadata import AttentionMetadata
+
+
+def logged_states(layers: Sequence[RecurrentState]) -> LoggedStates:
+    first = layers[0]
+    heads: list[LoggedHead] = []
+    for layer in layers:
+        assert layer.log is not None and first.log is not None
+        ssm_offset = int(layer.ssm_state.storage_offset() - first.ssm_state.storage_offset())
+        conv_offset = int(layer.conv_state.storage_offset() - first.conv_state.storage_offset())
+        log_offset = int(layer.log.storage_offset() - first.log.storage_offset())
+        v_heads = layer.ssm_state.shape[1]
+        heads += (LoggedHead(ssm_offset, conv_offset, log_offset, layer.k_heads, v_heads, i) for i in range(v_heads))
+    return LoggedStates(layers, torch.tensor(heads, dtype=torch.int32, device=first.ssm_state.device))
+
+
+class StateLog:
+    """Adds a `log` to the cache of each recurrent layer, so it is made before the layers are."""
+
+    def __init__(self, model: ModelSpec, shard: ModelShard, caches: Caches, max_tokens: int, kernels: Kernels) -> None:
+        self._kernels = kernels
+        widths = {
+            index: size // 4
+            for index, layer, layer_shard in model.layers_of(shard)
+            if (size := layer.mixer.log_bytes_per_token(layer_shard.mixer))
+        }
+        log = torch.empty(max_tokens, sum(widths.values()), dtype=torch.float32, device=caches.states.device)
+        alike: dict[tuple[int, ...], list[RecurrentState]] = {}
+        for index, columns in zip(widths, log.split(list(widths.values()), dim=1), strict=True):
+            caches.layers[index]["log"] = columns
+            state = RecurrentState(**caches.layers[index])
+            alike.setdefault((*state.ssm_state.shape[2:], state.conv_state.shape[1]), []).append(state)
+        self._groups = [logged_states(layers) for layers in alike.values()]
+
+    def commit(self, metadata: AttentionMetadata, num_accepted: Tensor, snapshot_pages: Tensor) -> None:
+        """As `Kernels.commit_states`, with the verify step's metadata of the `state` group."""
+        for states in self._groups:
+            self._kernels.commit_states(states, metadata, num_accepted, snapshot_pages)

@@ -1,0 +1,64 @@
+"""A verify step and its commit, against plain decoding of the accepted tokens, one at a time."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from support.kernel_cases import DEVICE, TOLERANCES, delta_case, one_token, side_by_side
+from tplocal.core.spec.cache import PADDING_PAGE, PAGE_TOKENS
+from tplocal.core.worker.kernels import gpu, reference
+from tplocal.core.worker.state_log import logged_states
+
+
+def relative_error(actual, exact):
+    return float((actual - exact).norm() / exact.norm())
+
+
+@pytest.mark.parametrize("kernels", [reference, pytest.param(gpu, marks=pytest.mark.slow)], ids=["reference", "gpu"])
+@pytest.mark.parametrize(
+    ("dtype", "k_dim", "v_dim", "num_draft_tokens"),
+    [
+        (torch.float32, 24, 20, 4),
+        pytest.param(torch.float32, 20, 18, 1, marks=pytest.mark.thorough),
+        *(pytest.param(torch.bfloat16, 128, 128, count, marks=pytest.mark.gpu) for count in (1, 2, 3, 4, 7)),
+    ],
+)
+def test_a_commit_leaves_what_plain_decoding_does(kernels, dtype, k_dim, v_dim, num_draft_tokens, cuda_c):
+    q_len = 1 + num_draft_tokens
+    # Each sequence's first position, its accepted draft tokens, and its snapshot page. The last one is padding.
+    sequences = [
+        (0, 1, 0),
+        (32, 0, 8),
+        (48 - num_draft_tokens, num_draft_tokens, 9),
+        (63, 0, 10),
+        (15, 1, 0),
+        (0, 1, 11),
+    ]
+    spans = [(start, q_len) for start, _, _ in sequences]
+    cases = [delta_case(*heads, k_dim, v_dim, dtype, DEVICE, spans) for heads in ((2, 4), (1, 3))]
+    metadata = replace(cases[0][2], block_table=cases[0][2].block_table.clone())
+    metadata.block_table[-1] = PADDING_PAGE
+    layers, exact_layers, before = (side_by_side([case[3] for case in cases]) for _ in range(3))
+
+    outputs = []
+    for (qkvz, ba, _, _, weights), layer, untouched in zip(cases, layers, before, strict=True):
+        outputs.append(kernels.delta_net(qkvz, ba, metadata, layer, weights))
+        assert torch.equal(layer.ssm_state.nan_to_num(), untouched.ssm_state.nan_to_num())
+        assert torch.equal(layer.conv_state.nan_to_num(), untouched.conv_state.nan_to_num())
+    _, num_accepted, snapshot_pages = torch.tensor(sequences, dtype=torch.int32, device=DEVICE).T.contiguous()
+    kernels.commit_states(logged_states(layers), metadata, num_accepted, snapshot_pages)
+
+    for (qkvz, ba, _, _, weights), layer, exact, out in zip(cases, layers, exact_layers, outputs, strict=True):
+        for index, (start, count, snapshot_page) in enumerate(sequences[:-1]):
+            page = metadata.state_indices[index]
+            for offset in range(1 + count):
+                if snapshot_page and (start + offset) % PAGE_TOKENS == 0:
+                    exact.ssm_state[snapshot_page] = exact.ssm_state[page]
+                    exact.conv_state[snapshot_page] = exact.conv_state[page]
+                row = index * q_len + offset
+                inputs = qkvz[row, None].float(), ba[row, None].float(), one_token(metadata, row)
+                assert relative_error(out[row], reference.delta_net(*inputs, exact, weights)) < 2 * TOLERANCES[dtype]
+        for actual_page, exact_page in zip(layer.ssm_state.nan_to_num(9), exact.ssm_state.nan_to_num(9), strict=True):
+            assert relative_error(actual_page, exact_page) < 2 * TOLERANCES[torch.float32]
+        assert torch.equal(layer.conv_state.nan_to_num(0), exact.conv_state.nan_to_num(0))
