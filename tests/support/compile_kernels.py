@@ -22,7 +22,14 @@ from support.kernel_cases import MIXED_SPANS, as_fp8, attention_case, delta_case
 from tplocal.core.spec.quant import WHOLE
 from tplocal.core.worker.kernels import gpu
 from tplocal.core.worker.kernels.cuda import compiler, launcher
-from tplocal.core.worker.kernels.interface import AttentionParams, Experts, NormWeights, QuantExperts, SampleParams
+from tplocal.core.worker.kernels.interface import (
+    AttentionParams,
+    Experts,
+    NormWeights,
+    QuantExperts,
+    SampleParams,
+    StoredStates,
+)
 from tplocal.core.worker.kernels.triton import device, flash_attention, pointwise
 
 # Of the largest GeForce card of each generation, or else of the A100 and the H100.
@@ -69,6 +76,20 @@ def delta_net_cases():
     for label, spans in (("bfloat16", MIXED_SPANS), ("4 drafts", [(70, 5)]), ("7 drafts", [(70, 8)])):
         yield label
         gpu.delta_net(*delta_case(2, 6, 128, 128, torch.bfloat16, "cpu", spans))
+
+
+def hidden_state_cases():
+    metadata = attention_case(2, 1, 16, torch.bfloat16, "cpu")[1]
+    x, token_ids = rows_of(len(metadata.slots), 5120), metadata.slots
+    stored = StoredStates(x[:16][None], x, metadata)
+    norms = (NormWeights(x[0], 1e-6, offset=1),) * 2
+    yield "MTP"
+    gpu.store_states(x, stored)
+    gpu.join_states(x, None, x, stored, norms)
+    gpu.join_states(x, token_ids, None, stored, norms)
+    gpu.join_states(x, token_ids, x, None, norms)
+    yield "without norms"
+    gpu.join_states(x, None, None, stored, None)
 
 
 def float32_cases():
@@ -173,7 +194,14 @@ def main():
     flash_attention.has_wgmma = lambda _: absent.capability == 90
     device.INTERPRETER_NUM_SMS = NUM_SMS[absent.capability]
     slow_to_compile = [float32_cases] if "--float32" in sys.argv else []
-    for cases in (attention_cases, delta_net_cases, unquantised_cases, quantised_cases, *slow_to_compile):
+    for cases in (
+        attention_cases,
+        delta_net_cases,
+        hidden_state_cases,
+        unquantised_cases,
+        quantised_cases,
+        *slow_to_compile,
+    ):
         for label in cases():
             absent.case = label
     print(json.dumps({"triton": triton.__version__, "usage": absent.usage}))

@@ -15,6 +15,7 @@ from tplocal.core.worker.kernels.reference import commit_states
 from tplocal.core.worker.kernels.triton.delta_prefill import delta_prefill
 from tplocal.core.worker.kernels.triton.flash_attention import prefill_attention
 from tplocal.core.worker.kernels.triton.flash_decoding import decode_attention
+from tplocal.core.worker.kernels.triton.hidden_states import join_states, store_states
 from tplocal.core.worker.kernels.triton.kv_cache import rope_and_cache
 from tplocal.core.worker.kernels.triton.matmul import gated_linear, linear
 from tplocal.core.worker.kernels.triton.moe import fused_experts
@@ -30,12 +31,14 @@ __all__ = [
     "fused_add_norm",
     "fused_experts",
     "gated_linear",
+    "join_states",
     "linear",
     "quant_fused_experts",
     "quant_linear",
     "rope_and_cache",
     "route",
     "sample",
+    "store_states",
 ]
 
 

@@ -167,6 +167,15 @@ class QuantExperts:
     shared_down: QuantMatrix | None = None
 
 
+@dataclass(frozen=True)
+class StoredStates:
+    """The target's final hidden states that a drafter keeps, and where a step's tokens lie among them."""
+
+    ring: Tensor  # [slots, rows, hidden_size]: the state at position p is in row p % rows
+    page_ends: Tensor  # [pages, hidden_size]: the state of each page's last token
+    metadata: AttentionMetadata
+
+
 class SampleParams(NamedTuple):
     """One row of the `params` tensor that the sampling kernels read. Every field is exact in float32."""
 
@@ -236,6 +245,24 @@ class Kernels(Protocol):
 
         If one of these starts a page, the states before it are copied to the sequence's page of `snapshot_pages`,
         unless that is the padding page. Both tensors are [sequences] in int32. Padding sequences are skipped.
+        """
+
+    def store_states(self, hidden_states: Tensor, stored: StoredStates) -> None:
+        """Keep the states that end a page, and each sequence's last ones: as many as fill half its ring."""
+
+    def join_states(
+        self,
+        embeddings: Tensor,
+        token_ids: Tensor | None,
+        hidden_states: Tensor | None,
+        stored: StoredStates | None,
+        norms: tuple[NormWeights, NormWeights] | None,
+    ) -> Tensor:
+        """[tokens, 2 * hidden_size]: an embedding and a state, after RMSNorms that share the first's eps and offset.
+
+        With `token_ids`, which are clamped, `embeddings` is the whole table. Without `stored`, a token takes its own
+        row of `hidden_states`. With it, a token takes the state of the position before its own: from `hidden_states`
+        if that token is in the step, and zeros at position 0.
         """
 
     def route(self, logits: Tensor, top_k: int, renormalise: bool, shared: bool = False) -> tuple[Tensor, Tensor]:

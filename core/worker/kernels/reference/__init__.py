@@ -2,6 +2,7 @@
 
 from tplocal.core.worker.kernels.reference.attention import attend, rope_and_cache
 from tplocal.core.worker.kernels.reference.delta_net import commit_states, delta_net
+from tplocal.core.worker.kernels.reference.hidden_states import join_states, store_states
 from tplocal.core.worker.kernels.reference.matmul import (
     fused_experts,
     gated_linear,
@@ -21,10 +22,12 @@ __all__ = [
     "fused_add_norm",
     "fused_experts",
     "gated_linear",
+    "join_states",
     "linear",
     "quant_fused_experts",
     "quant_linear",
     "rope_and_cache",
     "route",
     "sample",
+    "store_states",
 ]
