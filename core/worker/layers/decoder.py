@@ -39,9 +39,12 @@ def _build_layer(context: LayerContext, spec: LayerSpec, shard: LayerShard) -> L
 
 
 class DecoderLayer:
-    def __init__(self, context: LayerContext, spec: DecoderLayerSpec, shard: DecoderLayerShard) -> None:
+    def __init__(
+        self, context: LayerContext, spec: DecoderLayerSpec, shard: DecoderLayerShard, mixer: Layer | None = None
+    ) -> None:
+        """A drafter may bring its own `mixer`, made with other options."""
         self._mixer_norm = Norm(context, "mixer_norm", spec.mixer_norm)
-        self._mixer = _build_layer(context, spec.mixer, shard.mixer)
+        self._mixer = mixer or _build_layer(context, spec.mixer, shard.mixer)
         self._mixer_out_norm = Norm(context, "mixer_out_norm", spec.mixer_out_norm) if spec.mixer_out_norm else None
         self._ffn_norm = Norm(context, "ffn_norm", spec.ffn_norm)
         self._ffn = _build_layer(context, spec.ffn, shard.ffn)

@@ -3,5 +3,6 @@
 from collections.abc import Callable
 
 from tplocal.core.worker.spec_decode.drafter import Drafter, DrafterContext
+from tplocal.core.worker.spec_decode.mtp import MTPDrafter
 
-DRAFTERS: dict[str, Callable[[DrafterContext], Drafter]] = {}  # by `DrafterSpec.kind`
+DRAFTERS: dict[str, Callable[[DrafterContext], Drafter]] = {"mtp": MTPDrafter}  # by `DrafterSpec.kind`
