@@ -41,10 +41,9 @@ class Admission:
 
     def __init__(self, measure: Callable[[], Machine]) -> None:
         self._measure = measure
-        self._ledger = MemoryLedger()
-        self._loaded: list[Tenant] = []
+        self._ledger = MemoryLedger[Tenant]()
         self._queue: deque[Tenant] = deque()
-        self._changed = threading.Condition()  # guards all three
+        self._changed = threading.Condition()  # guards both
 
     def estimate(self, planner: Planner) -> Plan:
         """The plan that a model would get if every member that may be evicted were."""
@@ -71,7 +70,6 @@ class Admission:
             if plan := plans.without([]):
                 with self._changed:  # measured again, since a member may have left during the planning
                     self._ledger.reserve(tenant, plan, self._measure())
-                    self._loaded.append(tenant)
                 return plan
             self._evict(plans.victims(), partial(go_on, True))
 
@@ -87,19 +85,20 @@ class Admission:
         """Its ranks have ended, or never began."""
         with self._changed:
             self._ledger.release(tenant)
-            self._loaded = [each for each in self._loaded if each is not tenant]
             if tenant in self._queue:
                 self._queue.remove(tenant)
             self._changed.notify_all()
 
     def _evictable(self) -> list[Tenant]:
-        return [each for each in self._loaded if not each.pinned]
+        return [each for each in self._ledger.members if not each.pinned]
 
     def _plan_beside_pins(self, planner: Planner, machine: Machine) -> Plan:
         try:
             return planner(machine)
         except MachineError as error:
-            if pins := ", ".join(each.name for each in self._loaded if each.pinned):
+            with self._changed:
+                pins = ", ".join(each.name for each in self._ledger.members if each.pinned)
+            if pins:
                 message = f"{error.message} Pinned models keep their memory: {pins}."
                 raise MachineError(message, error.remedy, code=error.code) from None
             raise
@@ -110,7 +109,7 @@ class Admission:
         try:
             for each in victims:
                 each.drain(True)
-            self._wait_until(lambda: not any(each in self._loaded for each in victims), go_on)
+            self._wait_until(lambda: not any(each in self._ledger.members for each in victims), go_on)
         finally:
             for each in victims:
                 each.drain(False)
@@ -129,7 +128,7 @@ class _Alternatives:
     def __init__(
         self,
         planner: Planner,
-        ledger: MemoryLedger,
+        ledger: MemoryLedger[Tenant],
         measured: Machine,
         candidates: Sequence[Tenant],
         alone: Plan,

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection
 from copy import copy
 from dataclasses import dataclass, field
+from typing import Generic, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -18,6 +19,8 @@ from tplocal.core.plan.plan import Plan
 _RAM = "ram"
 _SHM = "shm"
 
+Member = TypeVar("Member")
+
 
 @dataclass
 class _Entry:
@@ -26,20 +29,25 @@ class _Entry:
     taken: Counter[str] = field(default_factory=Counter)  # the part of `planned` that its launch was seen to take
 
 
-class MemoryLedger:
+class MemoryLedger(Generic[Member]):
     """Launches take turns, so the fall in free memory during one is its own. Not thread-safe."""
 
     def __init__(self) -> None:
-        self._entries: dict[object, _Entry] = {}
+        self._entries: dict[Member, _Entry] = {}
         self._free_when_empty: Counter[str] = Counter()
 
-    def copy(self) -> "MemoryLedger":
+    @property
+    def members(self) -> Collection[Member]:
+        """Those that hold a reservation, the earliest first."""
+        return self._entries.keys()
+
+    def copy(self) -> Self:
         """To plan with, while members leave this one."""
         ledger = copy(self)
         ledger._entries = dict(self._entries)
         return ledger
 
-    def reserve(self, member: object, plan: Plan, measured: Machine) -> None:
+    def reserve(self, member: Member, plan: Plan, measured: Machine) -> None:
         if not self._entries:
             self._free_when_empty = _free(measured)
         planned = Counter({_RAM: plan.host_ram.need_bytes, _SHM: plan.shm.need_bytes})
@@ -48,14 +56,14 @@ class MemoryLedger:
                 planned[rank.gpu.uuid] += rank.memory.total
         self._entries[member] = _Entry(planned, _free(measured))
 
-    def launched(self, member: object, measured: Machine) -> None:
+    def launched(self, member: Member, measured: Machine) -> None:
         entry = self._entries[member]
         entry.taken = (entry.free_before - _free(measured)) & entry.planned
 
-    def release(self, member: object) -> None:
+    def release(self, member: Member) -> None:
         self._entries.pop(member, None)
 
-    def machine_without(self, leaving: Collection[object], measured: Machine) -> Machine:
+    def machine_without(self, leaving: Collection[Member], measured: Machine) -> Machine:
         """With nobody leaving, this is never more than is safe to plan. Otherwise it is an estimate."""
         free = _free(measured)
         at_the_start = self._free_when_empty.copy()
