@@ -57,9 +57,9 @@ def _model_metrics(session: Session) -> Iterator[Metric]:
         yield _labelled(GaugeMetricFamily, "tplocal:model_loaded", "1 while it is ready.", name, _is_ready(session))
         yield _labelled(CounterMetricFamily, "tplocal:model_loads", "How often it was loaded.", name, session.loads)
     with suppress(TplocalError):
-        client = session.latest
-        yield from _scheduler_metrics(client.stats, name)
-        yield from client.metrics.registry.collect()
+        if client := session.describing_client():
+            yield from _scheduler_metrics(client.stats, name)
+            yield from client.metrics.registry.collect()
 
 
 def _labelled(

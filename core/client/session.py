@@ -95,9 +95,11 @@ class Session:
     def log_path(self) -> Path | None:
         return self._log.path
 
-    @property
-    def latest(self) -> EngineClient:
-        """As `engine_client`, but a model that is asleep or waking gives its last client, which only describes it."""
+    def describing_client(self) -> EngineClient | None:
+        """As `engine_client`, but a model that is asleep or waking gives its last client, which only describes it.
+
+        None is for a model that a request may load and that has never run.
+        """
         if self.state in ("failed", "stopped"):
             raise self.failure or StoppedError()
         if self._recovery.restarting:
@@ -107,15 +109,13 @@ class Session:
             raise _not_ready()
         return self._last_ready
 
-    def describing_client(self) -> EngineClient | None:
-        """As `latest`, but None for a model that a request may load and that has never run."""
-        return self.latest
-
     @property
     def engine_client(self) -> EngineClient:
         """Raises the reason if the model is not ready."""
         state = self.state
-        client = self.latest
+        client = self.describing_client()
+        if client is None:
+            raise _not_ready()
         if state == "asleep":
             raise InputError("The model was idle and is unloaded. The next request launches it again.", code="asleep")
         if state != "ready":

@@ -32,7 +32,7 @@ class Model:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self.plan: dict[str, Any] = session.latest.plan.as_json()
+        self.plan: dict[str, Any] = session.wait_until_ready().plan.as_json()
 
     def complete(self, prompt: str | Sequence[int], **sampling: Any) -> Generation:
         """Start continuing a text or a list of token ids."""
@@ -94,7 +94,6 @@ def launch(model: Location | None = None, *, profile: Location | None = None, **
     session = Session(_settings(model, profile, options))
     try:
         session.start()
-        session.wait_until_ready()
         return Model(session)
     except BaseException:
         session.stop()

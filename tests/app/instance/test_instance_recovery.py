@@ -100,7 +100,7 @@ def test_the_oldest_turns_of_a_huge_conversation_are_left_out(running, exchanges
     exchange = [{"role": role, "content": "word " * (characters // 5)} for role in ("user", "assistant")]
     ending = ending_of_chat(running.connect(), [system, *exchange * exchanges, question])
     assert ending.problem is None
-    kept, codec = exchanges - ending.left_out, running.session.latest.codec
+    kept, codec = exchanges - ending.left_out, running.session.describing_client().codec
     lengths = [
         len(codec.encode_chat([system, *exchange * count, question])) for count in (kept, kept + 1)[: 1 + bool(kept)]
     ]

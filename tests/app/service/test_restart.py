@@ -133,7 +133,7 @@ def test_a_wake_reuses_the_tokenizer_or_else_frees_it(tiny, script, tmp_path):
                     (folder / "tokenizer.json").touch()
                 response = client.post("/v1/chat/completions", json=request)
                 assert response.status_code == 200, response.text
-                codecs.append(weakref.ref(session.latest.codec))
+                codecs.append(weakref.ref(session.describing_client().codec))
             eventually(lambda: codecs[0]() is None, 10)
     finally:
         gc.enable()
