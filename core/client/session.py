@@ -251,11 +251,19 @@ class Session:
             codecs.checked_for(plan or self._plan(checkpoint))
             self._make_room()
             plan = None
-        self._rest(self._serve_or_recover(lambda: self._serve(plan or self._plan(checkpoint))))
-        while True:  # another program may have taken the memory meanwhile, or changed the files
-            self._rest(
-                self._serve_or_recover(lambda: self._serve(self._as_before(self._plan(self._fetch(checkpoint)))))
-            )
+        serve = partial(self._serve_first, checkpoint, plan)
+        while True:
+            back_off_seconds = self._serve_or_recover(serve)
+            self._rest(back_off_seconds)
+            serve = partial(self._serve_again, checkpoint)
+
+    def _serve_first(self, checkpoint: Checkpoint, plan: Plan | None) -> None:
+        self._serve(plan or self._plan(checkpoint))
+
+    def _serve_again(self, checkpoint: Checkpoint) -> None:
+        """Another program may have taken the memory meanwhile, or changed the files."""
+        plan = self._plan(self._fetch(checkpoint))
+        self._serve(self._as_before(plan))
 
     def _resolve(self) -> Checkpoint:
         settings = self.settings
