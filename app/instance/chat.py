@@ -20,7 +20,6 @@ from tplocal.core.text.chat_request import ChatRequest
 
 # Tokens coalesce for this long, so that a fast model does not send a message for each.
 _COALESCE_SECONDS = 0.04
-_DRAIN_POLL_SECONDS = 0.05
 
 
 def serve_chat(session: Session, request: StartChat, channel: Channel[InstanceRequest]) -> None:
@@ -33,8 +32,7 @@ def serve_chat(session: Session, request: StartChat, channel: Channel[InstanceRe
         with traced_chat(session, request.client, hung_up) as trace:
             if session.plan:  # nothing is loaded or evicted for a model that cannot chat
                 session.plan.require_generator()
-            while session.draining and not hung_up():
-                time.sleep(_DRAIN_POLL_SECONDS)
+            session.wait_until_drained(gave_up=hung_up)
             with session.in_use():
                 client = session.wait_until_ready(gave_up=hung_up)
                 messages = fit_history(client, request.messages)

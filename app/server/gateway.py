@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from starlette.requests import Request
@@ -30,7 +31,7 @@ class Gateway:
         self.codex_turns = CodexTurns()
         self.threads = ThreadPoolExecutor(_THREADS, "tplocal-request")
         self.watchers: set[asyncio.Task[object]] = set()  # the event loop keeps only weak references to tasks
-        self._waking: dict[Session, asyncio.Future[EngineClient]] = {}
+        self._waits: dict[Callable[[], object], asyncio.Future[object]] = {}
 
     @property
     def sessions(self) -> list[Session]:
@@ -51,15 +52,15 @@ class Gateway:
         names = [served for each in self.sessions for served in each.settings.served_names]
         return HttpError(404, f"{cause}. Served here: {', '.join(names)}.", "model_not_found")
 
-    def wake(self, session: Session) -> asyncio.Future[EngineClient]:
-        """For those in `session.in_use`. All who wait share one thread, so that a crowd leaves the others free."""
-        waking = self._waking.get(session)
-        if waking is None or waking.done():
-            waking = asyncio.get_running_loop().run_in_executor(self.threads, session.wait_for_users)
+    def shared_wait(self, wait: Callable[[], object]) -> asyncio.Future[object]:
+        """Runs a session's blocking method. All who wait share one thread, so that a crowd leaves the others free."""
+        waiting = self._waits.get(wait)
+        if waiting is None or waiting.done():
+            waiting = asyncio.get_running_loop().run_in_executor(self.threads, wait)
             # If all have left by the time that it fails, asyncio would log the error.
-            waking.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
-            self._waking = {each: other for each, other in self._waking.items() if not other.done()} | {session: waking}
-        return waking
+            waiting.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+            self._waits = {each: other for each, other in self._waits.items() if not other.done()} | {wait: waiting}
+        return waiting
 
 
 def describing_client(session: Session) -> EngineClient | None:

@@ -28,7 +28,6 @@ T = TypeVar("T")
 B = TypeVar("B", bound=Body)
 
 KEEP_ALIVE_SECONDS = 10.0
-_DRAIN_POLL_SECONDS = 0.05
 _PIECE_BYTES = 256 * 1024
 
 
@@ -105,29 +104,7 @@ class RequestContext(Generic[B]):
         session = self.session
         if self._generates and session.plan:  # nothing is loaded or evicted for the wrong kind of request
             (session.plan.require_embedder if self.body.embeds else session.plan.require_generator)()
-        while session.draining:
-            await self._unless_client_leaves(asyncio.create_task(asyncio.sleep(_DRAIN_POLL_SECONDS)))
-        self._in_use.enter_context(session.in_use())
-        try:
-            while session.state != "ready":  # a wait that others began may have ended before the latest sleep
-                await self._unless_client_leaves(self._gateway.wake(session))
-            return session.engine_client
-        except HttpError:
-            raise
-        except TplocalError as error:
-            raise unavailable(error) from None
-
-    async def _unless_client_leaves(self, work: asyncio.Future[T]) -> T:
-        """The work may be shared, so it goes on."""
-        left = asyncio.create_task(self._client_left())
-        either: list[asyncio.Future[Any]] = [work, left]
-        try:
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            left.cancel()
-        if not work.done():
-            raise HttpError(408, "The client left while the model was waking.")
-        return work.result()
+        return await wake(self._request, session, self._in_use)
 
     def _leave_the_queue(self) -> None:
         self._hold_slots(0)
@@ -138,7 +115,7 @@ class RequestContext(Generic[B]):
         if error or not self.generations:
             self._end()
             return
-        watcher = asyncio.create_task(self._client_left())
+        watcher = asyncio.create_task(_client_left(self._request))
         self._gateway.watchers.add(watcher)
         watcher.add_done_callback(self._gateway.watchers.discard)
         watcher.add_done_callback(lambda _: self._end())
@@ -224,10 +201,40 @@ class RequestContext(Generic[B]):
         for generation in self.generations:
             generation.cancel()
 
-    async def _client_left(self) -> None:
-        """The server also reports a disconnect once the response is complete."""
-        while (await self._request.receive())["type"] != "http.disconnect":
-            pass
+
+async def wake(request: Request, session: Session, in_use: ExitStack) -> EngineClient:
+    """Lets an eviction pass, and waits until the model is ready. It stays awake until `in_use` is closed."""
+    shared_wait = gateway(request).shared_wait
+    while session.draining:
+        await _unless_client_leaves(request, shared_wait(session.wait_until_drained))
+    in_use.enter_context(session.in_use())
+    try:
+        while session.state != "ready":  # a wait that others began may have ended before the latest sleep
+            await _unless_client_leaves(request, shared_wait(session.wait_for_users))
+        return session.engine_client
+    except HttpError:
+        raise
+    except TplocalError as error:
+        raise unavailable(error) from None
+
+
+async def _unless_client_leaves(request: Request, work: asyncio.Future[T]) -> T:
+    """The work may be shared, so it goes on."""
+    left = asyncio.create_task(_client_left(request))
+    either: list[asyncio.Future[Any]] = [work, left]
+    try:
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        left.cancel()
+    if not work.done():
+        raise HttpError(408, "The client left while the model was waking.")
+    return work.result()
+
+
+async def _client_left(request: Request) -> None:
+    """The server also reports a disconnect once the response is complete."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
 
 
 def new_id(prefix: str) -> str:

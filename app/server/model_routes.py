@@ -1,12 +1,14 @@
 """The routes that generate nothing: health, the models' names, and their tokenizers."""
 
+from contextlib import ExitStack
+
 from msgspec import field
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from tplocal.app.server.bodies import Body, Json
-from tplocal.app.server.gateway import describing_client, gateway, unavailable
-from tplocal.app.server.http import RequestContext, json_response
+from tplocal.app.server.gateway import describing_client, gateway
+from tplocal.app.server.http import RequestContext, json_response, wake
 from tplocal.app.server.openai.chat_body import ChatBody, Message
 from tplocal.core.client.engine_client import EngineClient
 from tplocal.core.client.pool import PoolMember
@@ -64,19 +66,12 @@ async def retrieve_model(request: Request) -> Response:
 async def tokenizer_info(request: Request) -> Response:
     """As vLLM's, from which lm-eval learns the special tokens and the chat template."""
     session = gateway(request).find(request.query_params.get("model"))
-    client = describing_client(session) or await _first_client(request, session)
+    with ExitStack() as in_use:
+        client = describing_client(session) or await wake(request, session, in_use)
     codec = client.codec
     tokens = dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token")) | codec.special_tokens
     context = client.plan.parallel.context
     return json_response(tokens | {"chat_template": codec.template_source or None, "model_max_length": context})
-
-
-async def _first_client(request: Request, session: Session) -> EngineClient:
-    with session.in_use():
-        try:
-            return await gateway(request).wake(session)
-        except TplocalError as error:
-            raise unavailable(error) from None
 
 
 class TokenizeBody(ChatBody, kw_only=True):

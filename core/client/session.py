@@ -142,6 +142,10 @@ class Session:
         """Another model waits for its memory. A new request lets that happen before it enters `in_use`."""
         return self._demand.draining
 
+    def wait_until_drained(self, gave_up: Callable[[], bool] = lambda: False) -> None:
+        while self.draining and not gave_up():
+            time.sleep(_POLL_SECONDS)
+
     def keep_alive(self, seconds: float) -> None:
         """Replaces the idle timeout, until the next sleep."""
         self._demand.timeout = seconds
