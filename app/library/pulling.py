@@ -1,7 +1,6 @@
 """`tplocal pull`: download what a launch would, without launching."""
 
 import shlex
-import shutil
 import threading
 from collections.abc import Iterator
 
@@ -9,12 +8,12 @@ from tplocal.app.render.console import ProgressPrinter, say
 from tplocal.app.render.wording import problem_text
 from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.checkpoint.resolve import resolve
-from tplocal.core.errors import MachineError, Problem, TplocalError
+from tplocal.core.errors import Problem, TplocalError
 from tplocal.core.hardware.discovery import discover
 from tplocal.core.launch.cluster import Cluster
 from tplocal.core.launch.events import DownloadProgress
-from tplocal.core.plan.findings import disk_problem, shortfall
-from tplocal.core.plan.links import Need
+from tplocal.core.plan.disk import require_disk
+from tplocal.core.plan.findings import shortfall
 from tplocal.core.plan.planner import make_plan
 from tplocal.core.settings import Settings
 from tplocal.core.text.printable import printable
@@ -25,7 +24,7 @@ def pull(typed: str, settings: Settings) -> None:
     """`typed` is MODEL, for the commands that are suggested."""
     checkpoint = resolve(settings.model, settings.used_draft, revision=settings.revision, notify=_tell)
     checkpoint.require_weights()
-    _require_disk(checkpoint)
+    require_disk(checkpoint)
     for problem in (*checkpoint.problems, *_fit_warnings(typed, checkpoint, settings)):
         _tell(problem)
     outcomes = [_outcome(part) for part in checkpoint.with_draft]
@@ -36,13 +35,6 @@ def pull(typed: str, settings: Settings) -> None:
 
 def _tell(problem: Problem) -> None:
     say(problem_text(problem))
-
-
-def _require_disk(checkpoint: Checkpoint) -> None:
-    if coming := next((part for part in checkpoint.with_draft if part.downloads), None):
-        disk = Need(checkpoint.download_bytes, shutil.disk_usage(coming.folder).free)
-        if disk.short:
-            raise MachineError.from_problem(disk_problem(disk))
 
 
 def _fit_warnings(typed: str, checkpoint: Checkpoint, settings: Settings) -> Iterator[Problem]:

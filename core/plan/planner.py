@@ -1,6 +1,5 @@
 """Choose the cards, the dtype and the context, and add up what the host needs."""
 
-import shutil
 from dataclasses import replace
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
@@ -8,8 +7,9 @@ from tplocal.core.hardware.machine import Machine
 from tplocal.core.models import yarn
 from tplocal.core.plan import findings
 from tplocal.core.plan.choice import Choice
+from tplocal.core.plan.disk import disk_need
 from tplocal.core.plan.host_cache import with_host_cache
-from tplocal.core.plan.links import Need, ideal_fabric
+from tplocal.core.plan.links import ideal_fabric
 from tplocal.core.plan.plan import Plan
 from tplocal.core.settings import Settings
 
@@ -19,9 +19,6 @@ def make_plan(checkpoint: Checkpoint, machine: Machine, settings: Settings, num_
     choice = Choice(checkpoint, machine, settings, num_stages)
     parallel, options = choice.parallel, choice.options()
     model = yarn.with_yarn(choice.checkpoint.model, parallel.context)  # which changes no size and no speed
-    disk = None
-    if machine.local and checkpoint.download_bytes:
-        disk = Need(checkpoint.download_bytes, shutil.disk_usage(checkpoint.folder).free)
     plan = Plan(
         checkpoint=replace(choice.checkpoint, model=model),
         machine=machine,
@@ -33,7 +30,7 @@ def make_plan(checkpoint: Checkpoint, machine: Machine, settings: Settings, num_
         options=options,
         idle=findings.idle_gpus(choice, options),
         shm=ideal_fabric(machine, [] if parallel.single_process else parallel.gpus).shm_need(machine),
-        disk=disk,
+        disk=disk_need(checkpoint) if machine.local else None,
         problems=[],
     )
     return with_host_cache(replace(plan, problems=findings.problems(plan, choice)), settings.host_cache)

@@ -1,7 +1,6 @@
 """A worker node: carry out the head node's commands, and relay all that its ranks do. It diagnoses nothing itself."""
 
 import queue
-import shutil
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ from msgspec.structs import replace
 from tplocal.core.checkpoint.checkpoint import Checkpoint, fingerprint
 from tplocal.core.checkpoint.hub_names import parse_hub_name
 from tplocal.core.checkpoint.resolve import resolve
-from tplocal.core.errors import MachineError, Problem, StoppedError, TplocalError
+from tplocal.core.errors import Problem, StoppedError, TplocalError
 from tplocal.core.fs import exists, expanded
 from tplocal.core.hardware.discovery import discover
 from tplocal.core.hardware.machine import Machine
@@ -29,8 +28,7 @@ from tplocal.core.launch.multinode.network import Endpoint, connect, with_interf
 from tplocal.core.launch.multinode.torchrun import TorchrunEnv, broadcast_via_store
 from tplocal.core.launch.process import RankProcess
 from tplocal.core.launch.spawn import cores_near, end_ranks
-from tplocal.core.plan.findings import disk_problem
-from tplocal.core.plan.links import Need
+from tplocal.core.plan.disk import require_disk
 from tplocal.core.protocol.config import SharedStore
 from tplocal.core.protocol.reports import Report
 from tplocal.core.settings import Settings
@@ -132,9 +130,7 @@ class _WorkerNode:
         self._emit(Notice(problem))
 
     def _fetch(self, checkpoint: Checkpoint) -> Checkpoint:
-        disk = Need(checkpoint.download_bytes, shutil.disk_usage(checkpoint.folder).free)
-        if disk.short:
-            raise MachineError.from_problem(disk_problem(disk))
+        require_disk(checkpoint)
         return Cluster().fetch(checkpoint, threading.Event(), self._report_download, self._notify)
 
     def _report_download(self, done: int, total: int) -> None:
