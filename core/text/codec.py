@@ -36,6 +36,11 @@ _TOKENIZER_PROBE = 'Twelve ranks wait: `x += 1.5e3`\n\t"Größe", 模型, при
 _NEXT_TURN = ({"role": "assistant", "content": "Yes."}, {"role": "user", "content": "And?"})
 
 
+def can_chat(family: str, template: str) -> bool:
+    """Baichuan's chat format is built in, since its repository has no template."""
+    return bool(template) or family == "baichuan"
+
+
 class Codec:
     def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None, context: int | None = None) -> None:
         """`chat_template` is a template's source, and replaces the model's own."""
@@ -54,7 +59,7 @@ class Codec:
         self._vocabulary_lock = threading.Lock()
         self.has_tokenizer = self._tokenizer is not None
         self.tokenizer_size = self._tokenizer.size if self._tokenizer else None
-        self.can_chat = self._template is not None or model.family == "baichuan"
+        self.can_chat = can_chat(model.family, self.template_source)
         self.tool_format = detect_tool_format(self.template_source)
         self.sampling_defaults = model_defaults(self._generation_config)
         # This checks the template: now, and not after the model has loaded.

@@ -19,6 +19,7 @@ from tplocal.core.checkpoint.checkpoint import CONFIG, Checkpoint
 from tplocal.core.checkpoint.files import template_source
 from tplocal.core.client.session import Session
 from tplocal.core.plan.plan import Plan
+from tplocal.core.text.codec import can_chat
 from tplocal.core.text.parsers.output_parser import detect_tool_format
 from tplocal.core.text.template import template_from_option
 from tplocal.core.units import format_parameters
@@ -177,7 +178,7 @@ def _capabilities(plan: Plan, template: str) -> list[str]:
     if plan.embeds:
         return ["embedding"]
     capabilities = ["completion"]
-    if template or plan.checkpoint.model.family == "baichuan":
+    if can_chat(plan.checkpoint.model.family, template):
         capabilities.append("tools")
     if detect_tool_format(template).reasoning.close in template or "enable_thinking" in template:
         capabilities.append("thinking")
