@@ -147,6 +147,9 @@ class PoolMember(Session):
     def _should_sleep(self, client: EngineClient) -> bool:
         return self._unloading or super()._should_sleep(client)
 
+    def _why_cut_off(self) -> TplocalError:
+        return _unloaded_error() if self._unloading else super()._why_cut_off()
+
     def _recover(self, failure: TplocalError) -> float | None:
         if self._unloading or failure.code == _UNWANTED:
             if self._client:

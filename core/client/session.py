@@ -372,7 +372,11 @@ class Session:
         self._client = client = EngineClient(plan, codec, self._emit, self._metrics, defaults)
         supervisor = Supervisor(plan, client, self._emit, ready, self.settings.stall_timeout)
         supervisor.run(self._cluster, self._cancel, falls_asleep)
-        client.end(StoppedError())
+        client.end(self._why_cut_off())
+
+    def _why_cut_off(self) -> TplocalError:
+        """What the requests are told that outlast their ranks."""
+        return StoppedError()
 
     def _became_ready(self) -> None:
         self._demand.renew()

@@ -184,7 +184,8 @@ class ChatPanel(Vertical):
         exchange.figures = ending.figures
         exchange.finished = True
         if ending.problem:
-            advice = ending.problem.remedy if self._status.state == "ready" else "Ctrl+R asks again once it runs."
+            can_ask = self._status.state == "ready" or ending.problem.code == "unloaded"
+            advice = ending.problem.remedy if can_ask else "Ctrl+R asks again once it runs."
             exchange.error = f"{ending.problem.message} {advice}".strip()
         elif not ending.figures:
             exchange.error = "The connection to the model was lost."

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 from support.processes import eventually
-from support.screens import hides, opened, shows
+from support.screens import hides, opened, shows, until
 from support.scripted_api import connect, raw_post
 from support.scripted_pool import Cards, scripted_pool, write_model
 from tplocal.app.cli.chat_backends import RunningInstance
@@ -280,11 +280,15 @@ async def test_the_terminal_apps_stop_key_unloads_a_member_and_says_so(cards, me
         pool.ask("a")
         async with opened(attach="a") as (terminal, pilot):
             await shows(terminal, "Ready", "Stop")
+            gate = pool.hold(cards, "a")
+            await pilot.press("H", "i", "enter")
+            await until(lambda: cards.ranks["a"].held)
             await pilot.press("ctrl+s")
             await shows(terminal, "Unload a?")
             await pilot.press("y")
-            await shows(terminal, "Asleep")
+            await shows(terminal, "Asleep", "The model was unloaded on request. The next request loads it again.")
             await hides(terminal, "Stop")
+        gate.set()
         assert pool.ask("a") == "a"
 
 
