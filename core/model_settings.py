@@ -166,11 +166,11 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         ),
     ] = None
     speculate: Annotated[
-        Literal["on", "off"],
+        Literal["on", "off", "ngram"],
         OptionSpec(
-            Choice("on", "off", synonyms=values.ON_OFF),
-            "on|off",
-            "Verify several guessed tokens in one step, where that pays ({default}).",
+            Choice("on", "off", "ngram", synonyms=values.ON_OFF),
+            "on|off|ngram",
+            "Verify guessed tokens, where that pays. ngram guesses only from repeats ({default}).",
             FormField("speculation", "Speculate", "Checks several guessed tokens at once: same text, sooner."),
             auto=True,
         ),
@@ -180,8 +180,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         OptionSpec(
             values.parse_text_or_none,
             "MODEL",
-            "A small model with the same tokenizer, to make the guesses.",
-            FormField("speculation", "Draft", "A small model of the same family, to make better guesses.", "none"),
+            "A drafter for this model, or a small model of its family, to make the guesses.",
+            FormField("speculation", "Draft", "A drafter, or a small model of its family, to guess better.", "none"),
             mistaken_for=("draft_model",),
             completion="models",
             auto=True,

@@ -7,23 +7,28 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from tplocal.core.checkpoint.drafters import is_mtp_tensor, with_stored_drafter, with_stored_mtp
 from tplocal.core.checkpoint.files import TEKKEN, TOKENIZER_FILES, read_json, template_source, tokenizer_file
 from tplocal.core.checkpoint.hub_cache import RemoteFile, repository_folder
 from tplocal.core.checkpoint.matching import (
     match_tensors,
+    stored_choice,
     text_tensors,
     unused_tensors,
     with_stored_head,
-    with_stored_quantization,
 )
 from tplocal.core.checkpoint.modules import read_modules
 from tplocal.core.checkpoint.sources.base import FLOAT_BYTES, StoredTensor
 from tplocal.core.checkpoint.sources.fused_experts import unfuse_experts
 from tplocal.core.checkpoint.sources.registry import SOURCES
 from tplocal.core.errors import InputError, Problem
+from tplocal.core.models.drafters import describe_drafter, drafter_family, made_for
 from tplocal.core.models.parameter_counts import with_counts
-from tplocal.core.models.registry import AnyModelSpec
+from tplocal.core.models.registry import AnyModelSpec, describe
 from tplocal.core.models.sentence_transformers import MODULES_KEY
+from tplocal.core.quant.apply import with_quantization
 from tplocal.core.quant.registry import QUANT_CONFIG_FILES, read_quant_method
 from tplocal.core.spec.hf_config import HFConfig
 
@@ -45,6 +50,8 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """That of a separate drafter has its target as `model`, with itself as that model's drafter."""
+
     name: str
     folder: Path
     config: dict[str, Any]
@@ -52,7 +59,22 @@ class Checkpoint:
     tensors: dict[str, StoredTensor] | None  # None for a folder with a config and no weights
     downloads: list[RemoteFile] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
-    draft: "Checkpoint | None" = None
+    draft: "Checkpoint | None" = None  # a draft model, or a separate drafter
+
+    @property
+    def draft_model(self) -> "Checkpoint | None":
+        return self.draft if self.draft and not self.draft.model.drafter else None
+
+    @property
+    def separate_drafter(self) -> "Checkpoint | None":
+        return self.draft if self.draft and self.draft.model.drafter else None
+
+    @property
+    def rank_tensors(self) -> dict[str, StoredTensor] | None:
+        """What every rank loads from. Random weights go with random weights: None if either part has none."""
+        if not (drafter := self.separate_drafter):
+            return self.tensors
+        return None if self.tensors is None or drafter.tensors is None else self.tensors | drafter.tensors
 
     @property
     def with_draft(self) -> "list[Checkpoint]":
@@ -79,6 +101,21 @@ class Checkpoint:
         return sum(file.missing_bytes for part in self.with_draft for file in part.downloads)
 
 
+def describe_checkpoint(config: dict[str, Any], target: Checkpoint | None) -> AnyModelSpec:
+    """`target` is given for what `--draft` names, which is refused here if it is a drafter for another model."""
+    own = HFConfig(config)
+    if not (target and drafter_family(own)):
+        return describe(config)
+    model = target.model.require_native("which --draft needs", "Leave it out.")
+    try:
+        return msgspec.structs.replace(model, drafter=describe_drafter(own, model))
+    except InputError as error:
+        intended = made_for(own)
+        if error.code != "bad-draft" or intended in (None, target.name):
+            raise
+        raise InputError(f"{error.message} It was made for {intended}.", error.remedy, code=error.code) from None
+
+
 def check_checkpoint(
     name: str,
     folder: Path,
@@ -89,14 +126,22 @@ def check_checkpoint(
 ) -> Checkpoint:
     """Check `stored`, every tensor in the weight files, against the model, and let it correct the config's claims."""
     problems: list[Problem] = []
+    if model.is_native and model.drafter:
+        model, tensors, problems = with_stored_drafter(name, model, config, stored)
+        return Checkpoint(name, folder, config, model, tensors, downloads, problems)
     if model.is_native:
+        mtp = {key: tensor for key, tensor in stored.items() if is_mtp_tensor(key)}
+        stored = {key: tensor for key, tensor in stored.items() if key not in mtp}
         stored = unfuse_experts(text_tensors(model, stored), model.hidden_size, gpt_oss=model.family == "gpt_oss")
         model = with_stored_head(model, stored)
         method = read_quant_method(HFConfig(config))
         if method:
-            model = with_stored_quantization(model, method, stored)
+            model = with_quantization(model, method.name, stored_choice(method, stored))
         tensors = match_tensors(name, model, stored)
         problems += unused_tensors(stored, tensors, method)
+        model, mtp_tensors, mtp_problems = with_stored_mtp(model, config, mtp)
+        tensors |= mtp_tensors
+        problems += mtp_problems
     else:
         # transformers matches the tensors itself. The files only improve on the size that the config suggested.
         tensors = stored
@@ -135,6 +180,8 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     for index in range(num_samples):
         _, tensor = tensors[index * len(tensors) // num_samples]
         digest.update(_read_sample(tensor))
+    if drafter := checkpoint.separate_drafter:
+        digest.update(fingerprint(drafter).encode())
     return digest.hexdigest()
 
 

@@ -5,12 +5,13 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from json import JSONDecodeError
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_url
 
-from tplocal.core.checkpoint.checkpoint import CONFIG, Checkpoint, check_checkpoint, read_config
+from tplocal.core.checkpoint.checkpoint import CONFIG, Checkpoint, check_checkpoint, describe_checkpoint, read_config
 from tplocal.core.checkpoint.download import Job, download
+from tplocal.core.checkpoint.drafters import holds_only_mtp, unlisted_mtp_tensors
 from tplocal.core.checkpoint.files import TEMPLATE_FILES, TEXT_FILES, size_limit
 from tplocal.core.checkpoint.hub_cache import RemoteFile, repository_folder, unverified_folder, write_ref
 from tplocal.core.checkpoint.hub_errors import hub_errors, unusable_answer
@@ -26,7 +27,6 @@ from tplocal.core.checkpoint.sources.registry import (
     weight_filenames,
 )
 from tplocal.core.errors import InputError, Problem
-from tplocal.core.models.registry import describe
 from tplocal.core.quant.registry import QUANT_CONFIG_FILES
 from tplocal.core.units import format_bytes
 
@@ -40,7 +40,11 @@ _PARALLEL_REQUESTS = 16
 
 
 def open_remote(
-    repository: str, revision: str | None, stop: threading.Event, notify: Callable[[Problem], None] | None
+    repository: str,
+    revision: str | None,
+    stop: threading.Event,
+    notify: Callable[[Problem], None] | None,
+    target: Checkpoint | None = None,
 ) -> Checkpoint:
     if constants.HF_HUB_OFFLINE:
         wanted = f"{repository} at {revision}" if revision else repository
@@ -50,7 +54,7 @@ def open_remote(
             code="offline",
         )
     with hub_errors(repository):
-        return _RemoteModel(repository, revision or "main", stop, notify).open()
+        return _RemoteModel(repository, revision or "main", stop, notify).open(target)
 
 
 class _RemoteModel:
@@ -68,7 +72,7 @@ class _RemoteModel:
         self._commit, self._filenames = self._retrier.call(self._list_files)
         self._folder = repository_folder(repository) / "snapshots" / self._commit
 
-    def open(self) -> Checkpoint:
+    def open(self, target: Checkpoint | None) -> Checkpoint:
         repository = self._repository
         unsupported = unsupported_weights(repository, self._filenames)
         if CONFIG not in self._filenames:
@@ -85,13 +89,18 @@ class _RemoteModel:
         module_configs = {config_name(module) for module in listed_modules(self._folder)}
         self._download_now(sorted(module_configs.intersection(self._filenames) - {CONFIG}))
         config = read_config(self._folder)
-        model = describe(config)
+        model = describe_checkpoint(config, target)
         if entry is None:
             raise unsupported or InputError(f"{repository} has no weights.", code="unsupported-model")
 
         text_names = [name for name in TEXT_FILES if name in self._filenames and name not in needed]
-        text_files = self._map(self._locate_text_file, text_names)
-        weight_files = {file.name: file for file in self._map(self._locate, weight_filenames(self._folder, entry))}
+        text_files = [] if model.drafter else self._map(self._locate_text_file, text_names)
+        weight_names = [
+            name
+            for name in weight_filenames(self._folder, entry)
+            if name in self._filenames or not holds_only_mtp(self._folder, entry, name)
+        ]
+        weight_files = {file.name: file for file in self._map(self._locate, weight_names)}
         dense_layers = model.embedder.dense_layers if model.embedder else []
         dense_names = [weights_name(dense.path, self._filenames.__contains__) for dense in dense_layers]
         downloads = self._lacking([*text_files, *weight_files.values(), *self._map(self._locate, dense_names)])
@@ -100,11 +109,36 @@ class _RemoteModel:
 
         def listing(name: str) -> dict[str, StoredTensor]:
             file = weight_files[name]
-            return counter.counted(self._list_tensors(file) if name in remote else list_local_tensors(file.path))
+            try:
+                return counter.counted(self._list_tensors(file) if name in remote else list_local_tensors(file.path))
+            except InputError:
+                if holds_only_mtp(self._folder, entry, name):
+                    return {}
+                raise
 
         stored = {key: tensor for each in self._map(listing, list(weight_files)) for key, tensor in each.items()}
+        mtp_tensors, mtp_files = self._unlisted_mtp(config, stored, set(self._filenames) - set(weight_names))
+        stored |= mtp_tensors
+        downloads = [*mtp_files, *downloads]  # first, since nothing would miss them after an interrupted download
         write_ref(repository, self._revision, self._commit)
         return check_checkpoint(repository, self._folder, config, model, stored, downloads)
+
+    def _unlisted_mtp(
+        self, config: dict[str, Any], stored: dict[str, StoredTensor], other_files: set[str]
+    ) -> tuple[dict[str, StoredTensor], list[RemoteFile]]:
+        """MTP tensors in files that the index leaves out, and those of the files that have to be downloaded."""
+        lacking: list[RemoteFile] = []
+
+        def listing(name: str) -> dict[str, StoredTensor]:
+            file = self._locate(name)
+            if not self._lacking([file]):
+                return list_local_tensors(file.path)
+            lacking.append(file)
+            return self._list_tensors(file)
+
+        tensors = unlisted_mtp_tensors(config, stored, other_files, lambda name: self._map(listing, [name])[0])
+        paths = {tensor.path for tensor in tensors.values()}
+        return tensors, list({file.name: file for file in lacking if str(file.path) in paths}.values())
 
     def _download_now(self, names: list[str]) -> None:
         files = self._lacking(self._map(self._locate_text_file, names))

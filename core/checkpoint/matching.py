@@ -1,17 +1,20 @@
 """Match a checkpoint's tensors, by name, shape and dtype, to the `ModelSpec` that its config gave."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from tplocal.core.checkpoint.sources.base import FLOAT_BYTES, StoredTensor
 from tplocal.core.checkpoint.sources.registry import SOURCES
 from tplocal.core.errors import InputError, Problem
 from tplocal.core.models.multimodal import TEXT_ROOT
-from tplocal.core.quant.apply import with_quantization
+from tplocal.core.quant.apply import Choose
 from tplocal.core.quant.base import QuantMethod
 from tplocal.core.settings import Dtype
+from tplocal.core.spec.drafter import SEPARATE_PREFIX
 from tplocal.core.spec.model import ModelSpec
 from tplocal.core.spec.quant import Expected, QuantConfig
-from tplocal.core.spec.weights import Projection
+from tplocal.core.spec.weights import Projection, WeightSpec
 
 MISMATCH_REMEDY = "config.json and the weights do not belong together. Download the model again."
 _LM_HEAD = "lm_head"
@@ -23,12 +26,12 @@ _TEXT_ROOTS = (TEXT_ROOT, "language_model.model.")
 
 
 def text_tensors(model: ModelSpec, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """The text model's tensors under the spec's names, without vision and audio towers or MTP layers."""
+    """The text model's tensors under the spec's names, without vision and audio towers."""
     stored_root = next((root for root in _TEXT_ROOTS if any(key.startswith(root) for key in stored)), None)
     if stored_root or model.multimodal:
         spec_root = TEXT_ROOT if model.multimodal else "model."
         stored = _rerooted(stored, stored_root or "model.", spec_root)
-    unused = ("mtp.", *model.unused_tensor_prefixes())
+    unused = model.unused_tensor_prefixes()
     return {key: tensor for key, tensor in stored.items() if not key.startswith(unused)}
 
 
@@ -61,17 +64,17 @@ def _tied(first: StoredTensor, second: StoredTensor) -> bool:
     return SOURCES[first.source].same_data(first, second)
 
 
-def with_stored_quantization(model: ModelSpec, method: QuantMethod, stored: dict[str, StoredTensor]) -> ModelSpec:
+def stored_choice(method: QuantMethod, stored: dict[str, StoredTensor]) -> Choose:
     """Let the files say which modules are quantised, since tools disagree on how a config lists those they skipped."""
 
     def choose(module: str, projection: Projection) -> QuantConfig | None:
         weight = _find(stored, f"{module}.weight")
         if weight and weight.dtype in FLOAT_BYTES:
             return None
-        config = method.module_config(module)
+        config = method.module_config(module.removeprefix(SEPARATE_PREFIX))
         return config and _with_stored_scales(config, module, stored)
 
-    return with_quantization(model, method.name, choose)
+    return choose
 
 
 def _with_stored_scales(config: QuantConfig, module: str, stored: dict[str, StoredTensor]) -> QuantConfig:
@@ -90,22 +93,33 @@ def _with_stored_scales(config: QuantConfig, module: str, stored: dict[str, Stor
 
 def expected_tensors(model: ModelSpec) -> dict[str, Expected]:
     """The checkpoint tensors that the model needs."""
-    weights = model.weights(model.unsharded())
+    return _expected(model.weights(model.unsharded()))
+
+
+def _expected(weights: Iterable[tuple[str, WeightSpec]]) -> dict[str, Expected]:
     return {prefix + name: tensor for prefix, weight in weights for name, tensor in weight.expected().items()}
 
 
 def match_tensors(name: str, model: ModelSpec, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """The stored tensor behind each one that the model needs."""
-    expected = expected_tensors(model)
-    tensors = {key: tensor for key in expected if (tensor := _find(stored, key))}
-    if missing := [key for key in expected if key not in tensors]:
-        raise InputError(f"{name} has no weights for {_first_of(missing)}.", MISMATCH_REMEDY, code="bad-checkpoint")
     extra_layer = model.layer_prefix.format(len(model.layers))
     if any(key.startswith((extra_layer, extra_layer.removeprefix("model."))) for key in stored):
         message = f"{name} has weights for more than the {len(model.layers)} layers that its config states."
         raise InputError(message, MISMATCH_REMEDY, code="bad-checkpoint")
-    for key, tensor in tensors.items():
-        shapes, dtypes = expected[key]
+    return _match(name, expected_tensors(model), stored)
+
+
+def match_drafter(name: str, model: ModelSpec, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    return _match(name, _expected(model.drafter_weights(model.unsharded())), stored)
+
+
+def _match(name: str, expected: dict[str, Expected], stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    tensors = {key: tensor for key in expected if (tensor := _find(stored, key))}
+    if missing := [key.removeprefix(SEPARATE_PREFIX) for key in expected if key not in tensors]:
+        raise InputError(f"{name} has no weights for {_first_of(missing)}.", MISMATCH_REMEDY, code="bad-checkpoint")
+    for full_key, tensor in tensors.items():
+        shapes, dtypes = expected[full_key]
+        key = full_key.removeprefix(SEPARATE_PREFIX)
         if tensor.shape not in shapes:
             message = f"In {name}, {key} has the shape {list(tensor.shape)}; the config implies {list(shapes[0])}."
             raise InputError(message, MISMATCH_REMEDY, code="bad-checkpoint")

@@ -6,12 +6,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tplocal.core.checkpoint.checkpoint import CONFIG, Checkpoint, check_checkpoint, read_config
+import msgspec
+
+from tplocal.core.checkpoint.checkpoint import CONFIG, Checkpoint, check_checkpoint, describe_checkpoint, read_config
+from tplocal.core.checkpoint.drafters import holds_only_mtp, unlisted_mtp_tensors, with_declared_mtp
 from tplocal.core.checkpoint.files import TOKENIZER_FILES
 from tplocal.core.checkpoint.hub_cache import all_snapshots, cached_snapshot, unverified_folder
 from tplocal.core.checkpoint.hub_names import HubName, parse_hub_name
 from tplocal.core.checkpoint.modules import MODULES, has_module_files, local_weights
-from tplocal.core.checkpoint.sources.base import TensorCounter
+from tplocal.core.checkpoint.sources.base import StoredTensor, TensorCounter
 from tplocal.core.checkpoint.sources.registry import (
     list_local_tensors,
     local_entry_file,
@@ -20,8 +23,9 @@ from tplocal.core.checkpoint.sources.registry import (
 )
 from tplocal.core.errors import InputError, Problem, change
 from tplocal.core.fs import expanded
+from tplocal.core.models.drafters import drafter_family
 from tplocal.core.models.parameter_counts import with_meta_counts
-from tplocal.core.models.registry import describe
+from tplocal.core.spec.hf_config import HFConfig
 
 EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -31,32 +35,46 @@ def resolve(
     draft: str | None = None,
     *,
     revision: str | None = None,
+    draft_revision: str | None = None,
     stop: threading.Event | None = None,
     notify: Callable[[Problem], None] | None = None,
 ) -> Checkpoint:
-    """Find a model, and its draft model, in a folder or on the hub. Weights are listed and checked, not downloaded.
+    """Find a model, and what drafts for it, in a folder or on the hub. Weights are listed and checked, not downloaded.
 
-    `revision` is the model's, not the draft's. An outage of the hub is waited out only if `notify` can say so.
+    An outage of the hub is waited out only if `notify` can say so.
     """
     stop = stop or threading.Event()
     checkpoint = _resolve(name, revision, stop, notify)
+    if not draft:
+        return checkpoint
     try:
-        return replace(checkpoint, draft=_resolve(draft, None, stop, notify)) if draft else checkpoint
+        return _with_draft(checkpoint, _resolve(draft, draft_revision, stop, notify, checkpoint))
     except InputError as error:
-        message = f"The draft model cannot be used. {error.message}"
+        message = f"The draft model {draft} cannot be used with {name}. {error.message}"
         raise InputError(message, error.remedy, code=error.code, fix=change(draft="none")) from None
+
+
+def _with_draft(checkpoint: Checkpoint, draft: Checkpoint) -> Checkpoint:
+    """A draft model does not speculate itself, so its own MTP layer is left out."""
+    if draft.model.is_native and not drafter_family(HFConfig(draft.config)):
+        draft = replace(draft, model=msgspec.structs.replace(draft.model, drafter=None))
+    return replace(checkpoint, draft=draft)
 
 
 def reopened(checkpoint: Checkpoint) -> Checkpoint:
     """Check the folder again: after a download, or before a restart, when its files may have changed."""
-    draft = reopened(checkpoint.draft) if checkpoint.draft else None
+    fresh = _reopened(checkpoint, None)
+    return _with_draft(fresh, _reopened(checkpoint.draft, fresh)) if checkpoint.draft else fresh
+
+
+def _reopened(checkpoint: Checkpoint, target: Checkpoint | None) -> Checkpoint:
     try:
-        fresh = _open_folder(checkpoint.name, checkpoint.folder)
+        fresh = _open_folder(checkpoint.name, checkpoint.folder, target)
     except OSError as error:
         raise _unreadable(checkpoint.name, error) from None
     if checkpoint.tensors is not None:
         fresh.require_weights()  # a folder that has lost its weights would run with random ones
-    return replace(fresh, draft=draft)
+    return fresh
 
 
 def _unreadable(name: str, error: OSError) -> InputError:
@@ -64,7 +82,11 @@ def _unreadable(name: str, error: OSError) -> InputError:
 
 
 def _resolve(
-    name: str, revision: str | None, stop: threading.Event, notify: Callable[[Problem], None] | None
+    name: str,
+    revision: str | None,
+    stop: threading.Event,
+    notify: Callable[[Problem], None] | None,
+    target: Checkpoint | None = None,
 ) -> Checkpoint:
     remedy = f"Give a folder that holds config.json, or a hub id such as {EXAMPLE_MODEL}."
     if not name:
@@ -76,24 +98,26 @@ def _resolve(
                 message = f"{name} is a folder, and --revision is only for a model on the hub."
                 remedy = "Leave --revision out, or give the model's hub id."
                 raise InputError(message, remedy, code="unknown-revision", fix=change(revision="auto"))
-            return _open_folder(name, path.absolute())
+            return _open_folder(name, path.absolute(), target)
         if path.exists():
             raise unsupported_weights(name, [name]) or InputError(f"{name} is a file, not a model's folder.", remedy)
         hub_name = parse_hub_name(name, revision)
         if not hub_name:
             raise InputError(f"There is no folder named {name}.", remedy, code="unknown-model")
-        return _resolve_hub_name(hub_name, stop, notify)
+        return _resolve_hub_name(hub_name, stop, notify, target)
     except OSError as error:
         raise _unreadable(name, error) from None
 
 
-def _resolve_hub_name(name: HubName, stop: threading.Event, notify: Callable[[Problem], None] | None) -> Checkpoint:
+def _resolve_hub_name(
+    name: HubName, stop: threading.Event, notify: Callable[[Problem], None] | None, target: Checkpoint | None
+) -> Checkpoint:
     repository, revision = name
     cached = cached_snapshot(repository, revision)
     usable = cached if cached and _has_all_weights(cached) else None
     if usable and _needs_no_hub(usable):
         try:
-            return _open_folder(repository, usable)
+            return _open_folder(repository, usable, target)
         except InputError as error:
             # transformers caches an embedding model without the files that make it one.
             if error.code != "unsupported-model" or (usable / MODULES).exists():
@@ -105,12 +129,12 @@ def _resolve_hub_name(name: HubName, stop: threading.Event, notify: Callable[[Pr
     from tplocal.core.checkpoint.hub import open_remote
 
     try:
-        return open_remote(repository, revision, stop, None if usable else notify)
+        return open_remote(repository, revision, stop, None if usable else notify, target)
     except InputError:
         if not usable:
             raise
     # Cached weights run without a tokenizer, and another commit is better than none.
-    checkpoint = _open_folder(repository, usable)
+    checkpoint = _open_folder(repository, usable, target)
     if usable == cached:
         return checkpoint
     message = f"The main branch of {repository} cannot be had, so its cached commit {usable.name[:7]} is used."
@@ -120,7 +144,8 @@ def _resolve_hub_name(name: HubName, stop: threading.Event, notify: Callable[[Pr
 
 def _needs_no_hub(snapshot: Path) -> bool:
     has_tokenizer = any((snapshot / filename).exists() for filename in TOKENIZER_FILES)
-    return has_tokenizer and not any(unverified_folder(snapshot).glob("*"))
+    is_whole = has_tokenizer or drafter_family(HFConfig(read_config(snapshot))) is not None
+    return is_whole and not any(unverified_folder(snapshot).glob("*"))
 
 
 def _newest_whole_snapshot(repository: str) -> Path | None:
@@ -138,7 +163,7 @@ def _has_all_weights(folder: Path) -> bool:
     return all(path.exists() for path in [folder / CONFIG, *local_weight_files(folder)]) and has_module_files(folder)
 
 
-def _open_folder(name: str, folder: Path) -> Checkpoint:
+def _open_folder(name: str, folder: Path, target: Checkpoint | None) -> Checkpoint:
     files = local_weight_files(folder)
     unsupported = None if files else unsupported_weights(name, [path.name for path in folder.iterdir()])
     if not (folder / CONFIG).exists():
@@ -146,13 +171,26 @@ def _open_folder(name: str, folder: Path) -> Checkpoint:
             f"{folder} holds no {CONFIG}.", "Give the model's own folder.", code="unknown-model"
         )
     config = read_config(folder)
-    model = describe(config)
+    model = describe_checkpoint(config, target)
     if unsupported:
         raise unsupported
     if not files:
-        return Checkpoint(name, folder, config, with_meta_counts(model, config), None)
+        return Checkpoint(
+            name, folder, config, with_meta_counts(model if target else with_declared_mtp(model, config), config), None
+        )
     for dense in model.embedder.dense_layers if model.embedder else ():
         list_local_tensors(local_weights(folder, dense.path))  # which refuses a file that is missing or damaged
     counter = TensorCounter(name)
-    stored = {key: tensor for path in files for key, tensor in counter.counted(list_local_tensors(path)).items()}
+    stored = {key: tensor for path in files for key, tensor in counter.counted(_list_tensors(folder, path)).items()}
+    others = {path.name for path in folder.iterdir() if path not in files}
+    stored |= unlisted_mtp_tensors(config, stored, others, lambda other: list_local_tensors(folder / other))
     return check_checkpoint(name, folder, config, model, stored, [])
+
+
+def _list_tensors(folder: Path, path: Path) -> dict[str, StoredTensor]:
+    try:
+        return list_local_tensors(path)
+    except (InputError, OSError):
+        if holds_only_mtp(folder, local_entry_file(folder), str(path.relative_to(folder))):
+            return {}
+        raise

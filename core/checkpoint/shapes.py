@@ -14,7 +14,13 @@ _LLAMA = {"model_type": "llama", "vocab_size": 128_256, "max_position_embeddings
 _QWEN2 = {"model_type": "qwen2", "vocab_size": 152_064, "max_position_embeddings": 32_768}
 _QWEN3 = {"model_type": "qwen3", "vocab_size": 151_936, "max_position_embeddings": 40_960, "head_dim": 128}
 _EXPERTS = {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-_QWEN3_5 = {"model_type": "qwen3_5_text", "vocab_size": 248_320, "max_position_embeddings": 262_144, "head_dim": 256}
+_QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "mtp_num_hidden_layers": 1,
+    "vocab_size": 248_320,
+    "max_position_embeddings": 262_144,
+    "head_dim": 256,
+}
 _QWEN3_5_EXPERTS = {
     "model_type": "qwen3_5_moe_text",
     "num_experts": 256,

@@ -21,8 +21,8 @@ class CodecCache:
         stamps = [_stamps(each.folder) for each in (checkpoint, checkpoint.draft) if each]
         if self._codec is None or stamps != self._stamps:
             codec = Codec(checkpoint, self._template)
-            if checkpoint.draft:
-                codec.check_draft(checkpoint.draft)
+            if draft := checkpoint.draft_model:
+                codec.check_draft(draft)
             self._codec = codec
             self._stamps = stamps
         self._codec.context = plan.parallel.context  # which follows the memory that is free

@@ -96,7 +96,7 @@ def worker_config_of(plan: Plan, rank: int, rendezvous: Rendezvous, step_fds: li
     stage = next(stage for stage, ranks in zip(plan.parallel.stages, stage_ranks, strict=True) if rank in ranks)
     assert own.shard is not None  # the model is native
     draft = None
-    if rank == 0 and (small := plan.checkpoint.draft) and small.model.is_native:
+    if rank == 0 and (small := plan.checkpoint.draft_model) and small.model.is_native:
         draft = DraftModelConfig(small.model, small.tensors)
     return WorkerConfig(
         rank=rank,
@@ -106,7 +106,7 @@ def worker_config_of(plan: Plan, rank: int, rendezvous: Rendezvous, step_fds: li
         shard=own.shard,
         stage_ranks=stage_ranks,
         vocab_sizes=[each.shard.vocab.size for each in stage.ranks if each.shard],
-        tensors=plan.checkpoint.tensors,
+        tensors=plan.checkpoint.rank_tensors,
         dtype=plan.dtype,
         scheduler_config=plan.parallel.scheduler_config,
         scratch_bytes=own.memory.scratch,

@@ -5,6 +5,7 @@ from typing import Any
 
 from tplocal.core.errors import InputError
 from tplocal.core.models.baichuan import describe_baichuan
+from tplocal.core.models.drafters import refuse_drafter
 from tplocal.core.models.gemma3 import describe_gemma3
 from tplocal.core.models.gemma4 import describe_gemma4, describe_gemma4_unified
 from tplocal.core.models.gpt_oss import describe_gpt_oss
@@ -21,13 +22,14 @@ from tplocal.core.models.qwen import (
     describe_qwen3_vl,
     describe_qwen3_vl_moe,
 )
-from tplocal.core.models.qwen_hybrid import describe_qwen3_5, describe_qwen3_5_moe, describe_qwen3_next
+from tplocal.core.models.qwen_hybrid import describe_qwen3_5, describe_qwen3_5_moe, describe_qwen3_next, mtp_of
 from tplocal.core.models.sentence_transformers import MODULES_KEY, describe_embedding_model
 from tplocal.core.models.transformers_backend import TransformersSpec, describe_for_transformers
 from tplocal.core.quant.apply import with_quantization
 from tplocal.core.quant.registry import is_quantized, read_quant_method
 from tplocal.core.spec.hf_config import HFConfig, NotNativeError
 from tplocal.core.spec.model import ModelSpec
+from tplocal.core.spec.mtp import MTPSpec
 
 AnyModelSpec = ModelSpec | TransformersSpec
 
@@ -52,10 +54,13 @@ FAMILIES: dict[str, Callable[[HFConfig], ModelSpec]] = {
     "qwen3_5": describe_qwen3_5,
     "qwen3_5_moe": describe_qwen3_5_moe,
 }
+_MTP_FAMILIES = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
 
 
 def describe(values: Mapping[str, Any]) -> AnyModelSpec:
+    """Without any drafter."""
     config = HFConfig(values)
+    refuse_drafter(config)
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise config.invalid("model_type", "the name of an architecture")
@@ -70,6 +75,22 @@ def describe(values: Mapping[str, Any]) -> AnyModelSpec:
         return _describe_unquantized(config, str(unusual))
     scheme = read_quant_method(config)
     return with_quantization(model, scheme.name, scheme.choose) if scheme else model
+
+
+def describe_mtp(values: Mapping[str, Any]) -> MTPSpec | None:
+    """The MTP layer that a native model has if it has one, unquantised. None if its family has none."""
+    family = str(values.get("model_type")).removesuffix("_text")
+    if family not in _MTP_FAMILIES:
+        return None
+    one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    nested = HFConfig(values).section("text_config")
+    config = HFConfig({**values, **({"text_config": nested | one_layer} if nested else one_layer)})
+    return mtp_of(describe_text_model(FAMILIES[family], config))
+
+
+def declares_mtp(values: Mapping[str, Any]) -> bool:
+    levels = (values, values.get("text_config"))
+    return any(isinstance(level, Mapping) and level.get("mtp_num_hidden_layers") for level in levels)
 
 
 def _describe_unquantized(config: HFConfig, reason: str) -> TransformersSpec:

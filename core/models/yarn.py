@@ -51,7 +51,11 @@ def with_yarn(model: AnyModelSpec, context: int) -> AnyModelSpec:
     if not (release and model.is_native and context > model.max_context):
         return model
     scaled = {layer: _scaled(layer, release) for layer in set(model.layers)}
-    return replace(model, layers=tuple(scaled[layer] for layer in model.layers), max_context=release.longest_context)
+    layers = tuple(scaled[layer] for layer in model.layers)
+    drafter = model.drafter
+    if drafter and drafter.shares_target_rope:
+        drafter = replace(drafter, layers=tuple(_scaled(layer, release) for layer in drafter.layers))
+    return replace(model, layers=layers, drafter=drafter, max_context=release.longest_context)
 
 
 def yarn_problems(model: AnyModelSpec) -> list[Problem]:

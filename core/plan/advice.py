@@ -15,7 +15,7 @@ import msgspec
 from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.errors import TplocalError
 from tplocal.core.models.registry import AnyModelSpec, describe
-from tplocal.core.plan.choice import USUAL_CONTEXT, Choice
+from tplocal.core.plan.choice import USUAL_CONTEXT, choose
 from tplocal.core.plan.findings import has_scattered_groups
 from tplocal.core.plan.lossy import PERPLEXITY_RISE, Quantize
 from tplocal.core.plan.plan import Plan
@@ -141,7 +141,7 @@ class Adviser:
     def _outcome(self, checkpoint: Checkpoint, quantize: Quantize | None) -> Outcome | None:
         """None if it does not fit, or would be far slower than predicted."""
         with suppress(TplocalError):
-            choice = Choice(checkpoint, self._plan.machine, msgspec.structs.replace(self._settings, quantize=quantize))
+            choice = choose(checkpoint, self._plan.machine, msgspec.structs.replace(self._settings, quantize=quantize))
             if choice.target_context and not has_scattered_groups(checkpoint.model, choice.parallel.tp):
                 return Outcome(choice.parallel.context, choice.parallel.tokens_per_second)
         return None

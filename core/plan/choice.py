@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
+import msgspec
+
 from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.errors import InputError, change
 from tplocal.core.hardware.machine import Gpu, Machine
@@ -18,7 +20,8 @@ from tplocal.core.plan.native import AMPERE
 from tplocal.core.plan.parallel_plan import ParallelPlan
 from tplocal.core.plan.placement import Goal
 from tplocal.core.plan.search import Devices, Search
-from tplocal.core.plan.spec_decode import validated_draft_model
+from tplocal.core.plan.spec_decode import validated_draft_model, with_chosen_drafter
+from tplocal.core.quant.on_load import with_cheap_drafter
 from tplocal.core.settings import DTYPE_BYTES, Dtype, Settings
 from tplocal.core.units import counted
 
@@ -30,6 +33,18 @@ _SHORTEST_CONTEXT = 1024
 _SMALL_EMBEDDER_PARAMETERS = 10**9
 
 
+def choose(checkpoint: Checkpoint, machine: Machine, settings: Settings, num_stages: int = 1) -> "Choice":
+    """MTP is on without being asked for, so it gives way where it would cost any of the wanted context."""
+    choice = Choice(checkpoint, machine, settings, num_stages)
+    plain = choice.without_mtp
+    if not plain or choice.target_context >= choice.wanted_context:
+        return choice
+    if choice.target_context and choice.target_context >= plain.target_context:
+        return choice
+    plain.with_mtp = choice
+    return plain
+
+
 class Choice:
     """Settings that contradict each other are refused at once. Nothing is searched for until it is asked for."""
 
@@ -38,7 +53,9 @@ class Choice:
         self.machine = machine
         self.settings = settings
         self.num_stages = num_stages
-        model = with_lossy_settings(checkpoint.model, settings.quantize, settings.kv_cache == "fp8")
+        self.with_mtp: Choice | None = None  # the choice that was given up for this one
+        model = with_chosen_drafter(checkpoint, settings.speculate, num_stages)
+        model = with_lossy_settings(model, settings.quantize, settings.kv_cache == "fp8")
         self.checkpoint = replace(checkpoint, model=model)
         self.picked = pick_gpus(machine, settings)
         if machine.others:
@@ -62,7 +79,7 @@ class Choice:
             cache_tokens=settings.cache,
             max_batch=settings.max_batch,
             split=settings.split,
-            speculates=settings.speculate == "on",
+            speculates=settings.speculate != "off",
             draft=draft,
             card_fraction=settings.gpu_memory_utilization,
             num_stages=num_stages,
@@ -70,10 +87,23 @@ class Choice:
         )
 
     @cached_property
+    def without_mtp(self) -> "Choice | None":
+        """None unless this choice has MTP."""
+        if self.checkpoint.draft or not self.checkpoint.model.drafter:
+            return None
+        settings = msgspec.structs.replace(self.settings, speculate="ngram")
+        plain = Choice(self.given_checkpoint, self.machine, settings, self.num_stages)
+        plain.settings = self.settings
+        return plain
+
+    @cached_property
     def max_context(self) -> int:
-        """The longest on any cards that the settings allow."""
+        """The longest on any cards that the settings allow, for which MTP would give way."""
         search = self._search if self.picked else self._searched_in("bfloat16")
-        return max(search.longest_context(self.tp), self.target_context)
+        longest = max(search.longest_context(self.tp), self.target_context)
+        if longest < self._goal.max_context and self.without_mtp:
+            return max(longest, self.without_mtp.max_context)
+        return longest
 
     @cached_property
     def target_context(self) -> int:
@@ -94,6 +124,11 @@ class Choice:
     def dtype(self) -> Dtype:
         return self._dtype_on(self.parallel.gpus, self._cpu_dtype)
 
+    @property
+    def model(self) -> AnyModelSpec:
+        """As the chosen devices run it."""
+        return self.goal_of(self.parallel.gpus).model
+
     def options(self) -> list[ParallelPlan]:
         """One for each number of ranks."""
         context = self.target_context or self.wanted_context
@@ -111,8 +146,17 @@ class Choice:
         return can_run(self.machine, gpu) and not (self.settings.dtype == "bfloat16" and gpu.below(AMPERE))
 
     def goal_of(self, devices: Devices, cpu_dtype: Dtype | None = None) -> Goal:
-        dtype = self._dtype_on([gpu for gpu in devices if gpu], cpu_dtype or self._cpu_dtype)
-        return replace(self._goal, dtype_bytes=DTYPE_BYTES[dtype])
+        gpus = [gpu for gpu in devices if gpu]
+        dtype = self._dtype_on(gpus, cpu_dtype or self._cpu_dtype)
+        # Without the fast kernels, a quantised matmul is slower than a dense one.
+        is_fast = gpus and dtype != "float32" and not any(gpu.below(AMPERE) for gpu in gpus)
+        model = self._with_cheap_drafter if is_fast else self._goal.model
+        return replace(self._goal, model=model, dtype_bytes=DTYPE_BYTES[dtype])
+
+    @cached_property
+    def _with_cheap_drafter(self) -> AnyModelSpec:
+        model = self._goal.model
+        return with_cheap_drafter(model) if model.is_native else model
 
     def _dtype_on(self, gpus: Sequence[Gpu], cpu_dtype: Dtype) -> Dtype:
         if self.settings.dtype or not gpus:

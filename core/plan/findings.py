@@ -87,7 +87,7 @@ def problems(plan: Plan, choice: Choice) -> list[Problem]:
         *_host_problems(plan, choice),
         *_device_problems(plan, settings),
         *_model_problems(plan, settings),
-        *_draft_problems(plan, settings),
+        *_draft_problems(plan, choice),
     ]
     return sorted(found, key=lambda problem: _SEVERITIES.index(problem.severity))
 
@@ -135,9 +135,11 @@ def _shortage(need: Need) -> str:
 
 
 def _model_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:
-    yield from (
-        each for each in plan.checkpoint.problems if each.code != "no-chat-template" or not settings.chat_template
-    )
+    beside_the_point = {
+        "no-chat-template": bool(settings.chat_template),
+        "mtp-unusable": settings.speculate != "on" or bool(settings.draft),
+    }
+    yield from (each for each in plan.checkpoint.problems if not beside_the_point.get(each.code))
     model = plan.checkpoint.model
     if plan.embeds:
         return
@@ -174,9 +176,16 @@ def _keeps_act_order(projection: Projection, tp: int) -> bool:
     return tp > 1 or projection.is_routed_expert
 
 
-def _draft_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:
+def _draft_problems(plan: Plan, choice: Choice) -> Iterator[Problem]:
+    settings = choice.settings
+    if choice.with_mtp and plan.fits:
+        context = choice.with_mtp.target_context
+        cost = f"leave memory for only {context:,} tokens of context" if context else "not fit"
+        message = f"The model's MTP layer is left out, since it would {cost}. Only repeated text is guessed."
+        remedy = f"For faster answers, use --context {context}." if context else ""
+        yield Problem("mtp-dropped", "info", message, remedy, change(context=context) if context else ())
     if settings.draft and not settings.used_draft:
-        yield Problem("draft-unused", "info", "With --speculate off, the draft model is not loaded.")
+        yield Problem("draft-unused", "info", f"With --speculate {settings.speculate}, the draft model is not loaded.")
     if plan.checkpoint.draft and plan.fits and plan.parallel.draft_share > SLOW_DRAFT_SHARE:
         message = f"{plan.checkpoint.draft.name} is too slow beside this model to pay as its draft."
         yield Problem("slow-draft", "warning", message, "Choose a smaller one, or none.", change(draft="none"))

@@ -68,7 +68,7 @@ def _page_bytes(checkpoint: Checkpoint, parallel: ParallelPlan, dtype_bytes: int
     """Over all ranks, with their keys."""
     model = checkpoint.model.require_native("which the host cache needs")
     shards = [(model, rank.shard) for rank in parallel.ranks if rank.shard]
-    if checkpoint.draft and (draft := checkpoint.draft.model).is_native:
+    if checkpoint.draft_model and (draft := checkpoint.draft_model.model).is_native:
         shards.append((draft, draft.unsharded()))
     total = Counter({group.kind: KEY.size * len(parallel.ranks) for group in parallel.scheduler_config.cache.groups})
     for each, shard in shards:

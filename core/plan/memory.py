@@ -1,5 +1,6 @@
 """What one rank needs. Weights and cache are exact; the rest are upper bounds, see docs/planning.md."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -47,7 +48,7 @@ class RankMemory(Struct, frozen=True, kw_only=True):
     weights: int
     cache: int
     scratch: int  # activations, logits and sampling in the largest step
-    tables: int  # RoPE, block tables and penalty counts
+    tables: int  # RoPE, block tables, penalty counts, and what speculation keeps
     graphs: int
     overhead: int
 
@@ -109,9 +110,15 @@ class ShardFootprint:
         self._samples = samples
         self._draft = draft
         self._num_layers = len(shard.layers)
+        self._drafter = model.drafter if shard.drafter else None
+        self._is_quantized = bool(model.quantization or (self._drafter and model.has_quantized_drafter))
         self._page_bytes = model.page_bytes(dtype_bytes, shard)
         # Costs depend on a shard's sizes alone, so few of a model's layers differ.
-        layers = {(layer, layer_shard) for _, layer, layer_shard in model.layers_of(shard)}
+        layers = Counter((layer, layer_shard) for _, layer, layer_shard in model.all_layers_of(shard))
+        self._log_bytes_per_token = sum(
+            copies * layer.mixer.log_bytes_per_token(layer_shard.mixer)
+            for (layer, layer_shard), copies in layers.items()
+        )
         self._mixers = {(layer.mixer, layer_shard.mixer.canonical(1)) for layer, layer_shard in layers}
         self._ffns = {(layer.ffn, layer_shard.ffn.canonical(1)) for layer, layer_shard in layers}
         self._rope_dims = sum(rope.dim for rope in {mixer.rope for mixer, _ in self._mixers} if rope)
@@ -125,40 +132,59 @@ class ShardFootprint:
             weights=self.weights,
             cache=self.cache_bytes(scheduler_config),
             scratch=self._scratch_bytes(scheduler_config),
-            tables=self._table_bytes(scheduler_config),
+            tables=self._table_bytes(scheduler_config) + self._shared_table_bytes(scheduler_config),
             graphs=self._graph_bytes(scheduler_config) if self._on_gpu else 0,
             overhead=self._overhead_bytes(),
         )
-        if not self._draft:
+        if not (draft := self._draft):
             return own
-        draft = self._draft.memory(scheduler_config)
+        # A draft model reads the target's batches, inside the target's graphs, and the two take turns at the scratch.
         return RankMemory(
             weights=own.weights + draft.weights,
-            cache=own.cache + draft.cache,
-            scratch=max(own.scratch, draft.scratch),  # the two take turns
-            tables=own.tables + draft.tables,
-            graphs=own.graphs + draft.graphs,
+            cache=own.cache + draft.cache_bytes(scheduler_config),
+            scratch=max(own.scratch, draft._scratch_bytes(scheduler_config)),
+            tables=own.tables + draft._table_bytes(scheduler_config),
+            graphs=own.graphs,
             overhead=own.overhead,
         )
 
     def _table_bytes(self, config: SchedulerConfig) -> int:
-        """RoPE's cosines and sines, the block tables, and the sampler's token counts: 4 bytes an entry."""
+        """RoPE's cosines and sines, the log of a verify step's recurrent updates, and the drafter's own."""
+        total = 4 * config.max_model_len * self._rope_dims + config.max_verify_tokens * self._log_bytes_per_token
+        if drafter := self._drafter:
+            total += drafter.table_bytes(config.max_num_seqs + 1, self._dtype_bytes)
+            total += drafter.head.table_bytes if drafter.head else 0
+        return total
+
+    def _shared_table_bytes(self, config: SchedulerConfig) -> int:
+        """The block tables and the sampler's token counts, which also serve a draft model: 4 bytes an entry."""
         paged_groups = sum(group.kind != "state" for group in config.cache.groups)
-        entries = config.max_model_len * self._rope_dims
-        entries += paged_groups * (config.max_num_seqs + 1) * config.pages_per_sequence
+        entries = paged_groups * (config.max_num_seqs + 1) * config.pages_per_sequence
         if self._samples:
             entries += config.max_num_seqs * self._model.vocab_size
         return 4 * entries
 
     def _graph_bytes(self, config: SchedulerConfig) -> int:
-        num_graphs = config.num_cuda_graphs + len(config.draft_shapes)
-        nodes = num_graphs * self._num_layers * _GRAPH_LAYER_BYTES
         num_tokens = max([config.max_num_logits, *config.prefill_graph_sizes])
-        activations = self._activation_bytes(num_tokens, config.max_model_len, eager=False)
+        activations = max(
+            each._activation_bytes(num_tokens, config.max_model_len, eager=False)
+            for each in (self, self._draft)
+            if each
+        )
         outputs = (
             2 * self._logits_bytes(config.max_num_logits) + num_tokens * self._model.hidden_size * self._dtype_bytes
         )
-        return _GRAPH_POOL_BYTES + nodes + activations + outputs
+        return _GRAPH_POOL_BYTES + self._graphed_layers(config) * _GRAPH_LAYER_BYTES + activations + outputs
+
+    def _graphed_layers(self, config: SchedulerConfig) -> int:
+        """Over all graphs. Each has the target and what observes it, and a round also has its proposal."""
+        drafter = self._drafter
+        drafting = len(drafter.layers) if drafter else self._draft._num_layers if self._draft else 0
+        total = (config.num_cuda_graphs + len(config.draft_shapes)) * (self._num_layers + drafting)
+        if drafting:
+            passes = sum(drafter.num_passes(length) if drafter else length for _, length in config.draft_shapes)
+            total += passes * (drafting + 1)  # the head and the sampling count as a layer
+        return total
 
     def _overhead_bytes(self) -> int:
         nccl = _NCCL_BYTES + self._fabric.buffer_bytes if self._on_gpu and self._fabric.link else 0
@@ -169,7 +195,9 @@ class ShardFootprint:
         sampling = self._logits_bytes(config.max_num_logits)
         if self._samples:
             sampling += sampling_bytes(self._model, config)
-        return round_up(int(max(forward, sampling) * _FRAGMENTATION), 2 * MIB)
+        head = self._drafter.head if self._drafter else None
+        head_update = head.update_scratch_bytes(self._dtype_bytes) if head else 0
+        return round_up(int(max(forward, sampling, head_update) * _FRAGMENTATION), 2 * MIB)
 
     def _activation_bytes(self, num_tokens: int, max_model_len: int, *, eager: bool) -> int:
         model = self._model
@@ -180,11 +208,14 @@ class ShardFootprint:
             norm = max(norm, extra.width * (8 + 2 * self._dtype_bytes))
         costs = self._worst_costs(max_model_len)
         peak = num_tokens * norm
+        if drafter := self._drafter:
+            stream += len(drafter.taps) * model.hidden_size * self._dtype_bytes
+            peak = max(peak, num_tokens * drafter.scratch_bytes_per_token(self._dtype_bytes))
         for cost in costs:
             # The reference kernels' fixed scratch and split-KV's partial results never exist together.
             fixed = max(cost.fixed_scratch_bytes if eager else 0, cost.split_kv_bytes if self._on_gpu else 0)
             peak = max(peak, num_tokens * cost.scratch_bytes_per_token + fixed)
-        if model.quantization:
+        if self._is_quantized:
             # A dequantised block, and split-K's partial sums, which take up to four times the output.
             peak += max(_DEQUANT_BYTES, DEQUANT_BLOCK_BYTES if num_tokens > SPLIT_K_MAX_TOKENS else 0)
             peak += 2 * min(num_tokens, SPLIT_K_MAX_TOKENS) * max(cost.scratch_bytes_per_token for cost in costs)

@@ -1,6 +1,7 @@
 """The planner's answer."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.errors import InputError, Problem
@@ -8,6 +9,7 @@ from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.plan.links import Need
 from tplocal.core.plan.parallel_plan import ParallelPlan
 from tplocal.core.settings import Dtype
+from tplocal.core.spec.drafter import DrafterKind
 from tplocal.core.spec.embedder import EmbedderSpec
 
 
@@ -72,6 +74,15 @@ class Plan:
         return self.checkpoint.model.fp8_cache
 
     @property
+    def drafter(self) -> DrafterKind | Literal["ngram", "model"] | None:
+        """What makes the draft tokens. N-grams also do so beside any other."""
+        if not self.parallel.scheduler_config.draft_shapes:
+            return None
+        if drafter := self.checkpoint.model.drafter:
+            return drafter.kind
+        return "model" if self.parallel.scheduler_config.has_drafter else "ngram"
+
+    @property
     def precision(self) -> str:
         weights = f"{self.quantization} in {self.dtype}" if self.quantization else self.dtype
         return f"{weights}, FP8 cache" if self.fp8_cache else weights
@@ -94,6 +105,7 @@ class Plan:
             "kv_cache": "fp8" if self.fp8_cache else self.dtype,
             "speculate": bool(parallel.scheduler_config.draft_shapes),
             "draft": self.checkpoint.draft.name if self.checkpoint.draft else None,
+            "drafter": self.drafter,
             "parameters": self.parameters,
             **self._summary(parallel),
             "max_context": self.max_context,

@@ -6,7 +6,7 @@ from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.hardware.machine import Machine
 from tplocal.core.models import yarn
 from tplocal.core.plan import findings
-from tplocal.core.plan.choice import Choice
+from tplocal.core.plan.choice import choose
 from tplocal.core.plan.disk import disk_need
 from tplocal.core.plan.host_cache import with_host_cache
 from tplocal.core.plan.links import ideal_fabric
@@ -16,9 +16,9 @@ from tplocal.core.settings import Settings
 
 def make_plan(checkpoint: Checkpoint, machine: Machine, settings: Settings, num_stages: int = 1) -> Plan:
     """With several pipeline stages, `settings.tp` is required, and counts the ranks of all of them."""
-    choice = Choice(checkpoint, machine, settings, num_stages)
+    choice = choose(checkpoint, machine, settings, num_stages)
     parallel, options = choice.parallel, choice.options()
-    model = yarn.with_yarn(choice.checkpoint.model, parallel.context)  # which changes no size and no speed
+    model = yarn.with_yarn(choice.model, parallel.context)  # which changes no size and no speed
     plan = Plan(
         checkpoint=replace(choice.checkpoint, model=model),
         machine=machine,

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from tplocal.core.errors import Fix, InputError, Problem, change
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.option_spec import flag_of
-from tplocal.core.plan.choice import Choice
+from tplocal.core.plan.choice import Choice, choose
 from tplocal.core.plan.lossy import lossier_settings
 from tplocal.core.plan.plan import Plan
 from tplocal.core.settings import OPTIONS, as_flags, with_fix
@@ -79,8 +79,9 @@ def _size_that_fits(choice: Choice) -> str:
         weights = sum(rank.memory.weights for rank in parallel.ranks)
         count = int(len(model.layers) * (1 - parallel.shortfall_bytes / weights))
         while count > 0:
-            smaller = replace(model, layers=model.layers[:count])
-            trial = Choice(dataclasses.replace(checkpoint, model=smaller), choice.machine, choice.settings)
+            smaller = replace(model, layers=model.layers[:count], drafter=None)
+            sketch = dataclasses.replace(checkpoint, model=smaller, draft=checkpoint.draft_model)
+            trial = Choice(sketch, choice.machine, choice.settings)
             if smaller.parameters >= 1e8 and trial.target_context:
                 return f"A model like it of up to about {smaller.parameters // 1e8 / 10:g}B parameters fits here."
             count = count * 7 // 8
@@ -134,8 +135,8 @@ def _lossless_fixes(choice: Choice) -> Iterator[Fix]:
         yield change(tp=1)
     elif choice.tp and (gpus := _fewest_gpus(choice, change(tp="auto"))):
         yield change(tp=len(gpus))
-    # Only a draft model and a recurrent model's spare states take memory that is worth a remedy.
-    if settings.speculate == "on" and (choice.checkpoint.draft or model.recurrent):
+    # Only what --draft names and the log of a recurrent model's drafts take memory that is worth a remedy.
+    if settings.speculate != "off" and (choice.checkpoint.draft or model.recurrent):
         yield change(speculate="off")
     if _leaves_cards_out(choice) and (gpus := _fewest_gpus(choice, change(gpus="all", tp="auto"))):
         yield change(gpus=",".join(gpu.uuid if gpu.mig else str(gpu.index) for gpu in gpus), tp=len(gpus))
@@ -171,7 +172,7 @@ def _other_ways_to_fit(choice: Choice, most_added: int) -> Iterator[str]:
 
 
 def _replanned(choice: Choice, fix: Fix, machine: Machine | None = None) -> Choice:
-    return Choice(choice.given_checkpoint, machine or choice.machine, with_fix(choice.settings, fix), choice.num_stages)
+    return choose(choice.given_checkpoint, machine or choice.machine, with_fix(choice.settings, fix), choice.num_stages)
 
 
 def _context_with(choice: Choice, fix: Fix, machine: Machine | None = None) -> int:

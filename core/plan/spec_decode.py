@@ -1,4 +1,4 @@
-"""The shapes of the rounds that verify draft tokens, and which draft models will do."""
+"""The shapes of the rounds that verify draft tokens, and what drafts them."""
 
 from functools import cache
 
@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.errors import InputError, change
+from tplocal.core.models.registry import AnyModelSpec
 from tplocal.core.spec.model import ModelSpec
 
 # For so many sequences, the numbers of draft tokens. Each pair costs a CUDA graph.
@@ -29,8 +30,20 @@ def draft_shapes(has_drafter: bool, max_num_seqs: int, max_draft_tokens: int) ->
     return tuple(sorted(shapes)) if max_draft_tokens > 0 else ()
 
 
+def with_chosen_drafter(checkpoint: Checkpoint, speculate: str, num_stages: int) -> AnyModelSpec:
+    """The model with the drafter that it is to run with, as stored. Whatever `--draft` names replaces MTP."""
+    model = checkpoint.model
+    if not model.is_native:
+        return model
+    drafter = (checkpoint.draft or checkpoint).model.drafter if speculate == "on" else None
+    if drafter and num_stages > 1 and checkpoint.draft:
+        message = "A drafter cannot run with pipeline stages."
+        raise InputError(message, "Leave --draft out.", code="bad-draft", fix=change(draft="none"))
+    return replace(model, drafter=drafter if num_stages == 1 else None)
+
+
 def validated_draft_model(checkpoint: Checkpoint, context: int) -> ModelSpec | None:
-    if not checkpoint.draft:
+    if not checkpoint.draft or checkpoint.separate_drafter:
         return None
     name = checkpoint.draft.name
     remedy = "Choose a small model of the same family, or leave --draft out."

@@ -63,3 +63,18 @@ def with_quantization(model: ModelSpec, name: str, choose: Choose) -> ModelSpec:
     if extra := model.per_layer_embedding:
         extra = replace(extra, projection=map_projections(extra.projection, outside_layers))
     return replace(model, layers=tuple(layers), head=head, per_layer_embedding=extra, quantization=name)
+
+
+def with_drafter_quantization(model: ModelSpec, choose: Choose) -> ModelSpec:
+    """Modules that `choose` passes over stay as they are."""
+    if not model.drafter:
+        return model
+
+    def changed(prefix: str, projection: Projection) -> Projection:
+        quantized = _quantized(choose, prefix, projection)
+        return quantized if quantized.quant else projection
+
+    drafter = model.drafter.with_projections(changed)
+    for index, layer in enumerate(drafter.layers):
+        _check_experts_alike(choose, drafter.layer_prefix.format(index), layer.ffn)
+    return replace(model, drafter=drafter)

@@ -32,6 +32,7 @@ class DrafterSpec(Struct, frozen=True, kw_only=True, tag=True):
     prefix: ClassVar[str] = SEPARATE_PREFIX  # completes the roles and the tensor names of `weights`
     keeps_hidden_states: ClassVar[bool] = False  # it drafts from the target's last final hidden state
     uses_target_head: ClassVar[bool] = True  # so that a reduced copy of it can serve
+    shares_target_rope: ClassVar[bool] = False  # so that YaRN, once turned on, applies to its layers too
 
     kind: DrafterKind
     hidden_size: int  # the target's

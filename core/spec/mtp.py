@@ -16,6 +16,7 @@ MTP_PREFIX = "mtp."
 class MTPSpec(DrafterSpec, frozen=True, kw_only=True):
     prefix: ClassVar[str] = MTP_PREFIX
     keeps_hidden_states: ClassVar[bool] = True
+    shares_target_rope: ClassVar[bool] = True
 
     kind: DrafterKind = "mtp"
     layer_prefix: str = MTP_PREFIX + "layers.{}."

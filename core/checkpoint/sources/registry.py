@@ -48,6 +48,13 @@ def weight_filenames(folder: Path, entry_file: str) -> list[str]:
     return names
 
 
+def indexed_tensors(folder: Path, entry_file: str | None, filename: str) -> list[str]:
+    """The names of those that the index, if there is one, places in that file."""
+    if not entry_file or not entry_file.endswith(".json"):
+        return []
+    return [name for name, place in read_table(folder / entry_file, _Index).weight_map.items() if place == filename]
+
+
 def local_entry_file(folder: Path) -> str | None:
     # `exists` leaves out the cache's links whose blobs were deleted.
     return find_entry_file([path.name for path in folder.iterdir() if path.exists()])

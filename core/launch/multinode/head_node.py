@@ -103,13 +103,17 @@ class MultiNodeCluster(Cluster):
             self.check()
             report(done, total)
 
-        self._broadcast(protocol.FetchCheckpoint(checkpoint.name, checkpoint.commit))
+        command = protocol.FetchCheckpoint(checkpoint.name, checkpoint.commit)
+        if drafter := checkpoint.separate_drafter:
+            command = replace(command, drafter=drafter.name, drafter_commit=drafter.commit)
+        self._broadcast(command)
         checkpoint = super().fetch(checkpoint, stop, check_and_report, notify)
         own = fingerprint(checkpoint)
         # No deadline here: each node's download has its own.
         for node, reply in self._gather(protocol.CheckpointFetched, timeout_seconds=float("inf")):
             if reply.fingerprint != own:
-                message = f"The model on {node.name} is not the one on the first host."
+                what = "model or its drafter" if checkpoint.separate_drafter else "model"
+                message = f"The {what} on {node.name} is not the one on the first host."
                 remedy = "Give every host the same files, or the same revision from the hub."
                 raise InputError(message, remedy, code="hosts-differ")
         return checkpoint

@@ -43,6 +43,9 @@ class FetchCheckpoint(Struct, tag=True):
 
     repository: str
     commit: str | None
+    # A separate drafter is sharded, so every node needs it. A draft model stays on the head node.
+    drafter: str | None = None
+    drafter_commit: str | None = None
 
 
 class RankSpec(Struct):

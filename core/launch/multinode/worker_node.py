@@ -119,12 +119,12 @@ class _WorkerNode:
 
     def _resolve(self, command: protocol.FetchCheckpoint) -> Checkpoint:
         model = self._settings.model
-        revision = self._settings.revision
-        # A branch may have moved since either node cached it.
-        hub_name = None if exists(expanded(model)) else parse_hub_name(model, revision)
-        if command.commit and hub_name and hub_name.repository == command.repository:
-            revision = command.commit
-        return resolve(model, revision=revision, notify=self._notify)
+        revision = _revision_of(model, self._settings.revision, command.repository, command.commit)
+        if not command.drafter:
+            return resolve(model, revision=revision, notify=self._notify)
+        draft = self._settings.draft or command.drafter
+        draft_revision = _revision_of(draft, None, command.drafter, command.drafter_commit)
+        return resolve(model, draft, revision=revision, draft_revision=draft_revision, notify=self._notify)
 
     def _notify(self, problem: Problem) -> None:
         self._emit(Notice(problem))
@@ -150,6 +150,12 @@ class _WorkerNode:
                 relay.poll(_POLL_SECONDS)
 
 
+def _revision_of(name: str, revision: str | None, head_repository: str, head_commit: str | None) -> str | None:
+    """The head node's commit, for the same repository: a branch may have moved since either node cached it."""
+    hub_name = None if exists(expanded(name)) else parse_hub_name(name, revision)
+    return head_commit if head_commit and hub_name and hub_name.repository == head_repository else revision
+
+
 class _RankRelay:
     """This node's ranks. Their output, reports and process status go to their `RemoteRank`s on the head node."""
 
@@ -168,7 +174,7 @@ class _RankRelay:
                 step_fds = [step_socket.fileno()]
                 worker_config = replace(
                     spec.worker_config,
-                    tensors=checkpoint.tensors,
+                    tensors=checkpoint.rank_tensors,
                     rendezvous=store,
                     step_fds=step_fds,
                     cores=cores_near(spec.gpu, gpus),
