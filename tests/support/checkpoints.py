@@ -84,7 +84,7 @@ def build_model(config):
     return auto.from_config(transformers.AutoConfig.for_model(**deepcopy(config)))
 
 
-def _random_weight(name, shape):
+def random_weight(name, shape):
     if name.endswith("dt_bias"):  # so that some heads remember hundreds of tokens
         return torch.randn(shape) * 2 - 5
     if name.endswith("gate_up_proj_bias"):  # up to gpt-oss's limit, and past it
@@ -99,12 +99,12 @@ def save_tiny(folder, name, *, shard_size="1GB", **changes):
     config = tiny_config(name, **changes)
     if config["model_type"] == "baichuan":
         (folder / "config.json").write_text(json.dumps(config))
-        weights = {key: _random_weight(key, shape).bfloat16() for key, shape in baichuan.weight_shapes(config).items()}
+        weights = {key: random_weight(key, shape).bfloat16() for key, shape in baichuan.weight_shapes(config).items()}
     else:
         model = build_model(config)
         scalars = [(key, each) for key, each in model.named_buffers() if key.endswith("layer_scalar")]
         for key, parameter in (*model.named_parameters(), *scalars):
-            parameter.data = _random_weight(key, parameter.shape)
+            parameter.data = random_weight(key, parameter.shape)
         # Qwen3.5's experts are published fused, as transformers holds them.
         model.bfloat16().save_pretrained(folder, max_shard_size=shard_size, save_original_format=name != "qwen3_5_moe")
         if name in TEXT_CONFIGS:
