@@ -1,7 +1,6 @@
 """What a worker is started with: the limits that the planner set, and its shard of the model."""
 
 import signal
-from typing import ClassVar
 
 from msgspec import Struct
 
@@ -33,10 +32,6 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
     has_drafter: bool = False  # or a draft model; otherwise only n-grams draft
     draft_lookahead: int = 0  # see `DrafterSpec.lookahead`
     draft_vocab: DraftHeadSpec | None = None
-
-    draft_lengths: ClassVar[tuple[int, ...]] = ()
-    draft_costs: ClassVar[tuple[float, ...]] = ()
-    has_draft_model: ClassVar[bool] = False
 
     @property
     def max_verify_tokens(self) -> int:

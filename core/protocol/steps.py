@@ -1,35 +1,34 @@
 """From the scheduler in rank 0 to every rank."""
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from tplocal.core.protocol.host_cache import HostTransfer
 from tplocal.core.protocol.requests import Measure
-from tplocal.core.spec.cache import NO_SNAPSHOT, CacheKind, Snapshot
+from tplocal.core.protocol.sampling_params import SamplingParams
+from tplocal.core.spec.cache import NO_SNAPSHOT, PADDING_PAGE, CacheKind, Snapshot
 
 # A placeholder for the token that the previous step sampled for this slot, which is still on the device.
 LAST_SAMPLED = -1
 
 
 class ScheduledSequence(Struct, frozen=True, array_like=True):
-    """Consecutive tokens of one sequence: a prefill chunk, or a decode token with any draft tokens after it."""
+    """Consecutive tokens of one sequence: a prefill chunk, or a decode token."""
 
     slot: int  # a running sequence's row in the block tables and in the sampler's counts
     start: int  # the position of the first
     token_ids: list[int]
-    samples: bool  # it reaches the sequence's end, so a token is sampled after it, and after each draft token
+    samples: bool  # it reaches the sequence's end, so a token is sampled after it
     num_prompt_logprobs: int = 0  # so many of the first tokens need logits too
-    draft_token_ids: list[int] = []
     snapshot: Snapshot = NO_SNAPSHOT
 
     @property
     def is_decode(self) -> bool:
-        """So is a verification of draft tokens, and a prefill chunk of one token."""
+        """So is a prefill chunk of one token."""
         return len(self.token_ids) == 1
 
     @property
     def num_tokens(self) -> int:
-        return len(self.token_ids) + len(self.draft_token_ids)
+        return len(self.token_ids)
 
 
 class CacheUpdate(Struct, frozen=True, array_like=True):
@@ -39,20 +38,37 @@ class CacheUpdate(Struct, frozen=True, array_like=True):
     copies: list[tuple[int, int]] = []  # of recurrent states: from and to, made in this order
 
 
+class DraftRequest(Struct, frozen=True, array_like=True):
+    """A decode's part in a round."""
+
+    # The round before is still in flight, and may accept so many draft tokens. The decode then starts as many
+    # positions later than scheduled as it does accept, which only the device knows.
+    num_unverified: int
+    last_position: int  # no draft token after it is accepted
+    stop_tokens: list[int]  # nor one of these, nor any after one
+    lookup: list[int]  # the tokens that an n-gram predicts from the scheduled position on, or none
+    filters: SamplingParams  # temperature, top-k, top-p and min-p
+    seed: int
+    # If the round passes the start of a page, the recurrent state at that point is saved here.
+    snapshot_page: int = PADDING_PAGE
+
+
+class Round(Struct, frozen=True, array_like=True):
+    """A step of decodes alone, in which each is followed by draft tokens."""
+
+    num_draft_tokens: int
+    use_drafter: bool  # for the sequences whose lookup is missing, or has already gone wrong
+    requests: list[DraftRequest]  # one for each of the step's sequences
+
+
 class SchedulerOutput(Struct, frozen=True, tag=True):
-    """One step. Decodes come first. A sequence with draft tokens is alone in its step."""
+    """One step. Decodes come first."""
 
     sequences: list[ScheduledSequence]
     cache_updates: dict[CacheKind, CacheUpdate] = {}
     freed_slots: tuple[int, ...] = ()  # since the last step; only the transformers backend has state to drop
-
-    @property
-    def draft_token_ids(self) -> list[int]:
-        return self.sequences[0].draft_token_ids
-
-    def with_draft_tokens(self, draft_token_ids: list[int]) -> "SchedulerOutput":
-        [sequence] = self.sequences
-        return replace(self, sequences=[replace(sequence, draft_token_ids=draft_token_ids)])
+    round: Round | None = None
+    draft_vocab: list[tuple[int, int]] = []  # rows of the reduced draft head, and their new tokens
 
 
 WorkerCommand = SchedulerOutput | HostTransfer | Measure

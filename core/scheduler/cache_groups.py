@@ -1,4 +1,4 @@
-"""A manager for each kind of cache group: full attention, sliding windows and recurrent states.
+"""The manager of a cache group, and those of full attention and of sliding windows.
 
 A `point` is a number of whole pages, after which a sequence could resume from the prefix cache.
 """
@@ -9,10 +9,10 @@ from tplocal.core.scheduler.prefix_cache import PrefixCache
 from tplocal.core.scheduler.sequence import Sequence
 from tplocal.core.spec.cache import (
     CHECKPOINT_PAGES,
+    PADDING_PAGE,
     PAGE_TOKENS,
     TRAILING_PAGES,
     CacheGroup,
-    CacheKind,
     Snapshot,
     max_window_pages,
 )
@@ -55,8 +55,12 @@ class CacheGroupManager:
     def admit(self, sequence: Sequence, point: int) -> None:
         raise NotImplementedError
 
-    def make_room(self, sequence: Sequence, num_draft_tokens: int) -> bool:
-        """For its next token, and for so many after it. False if that needs another sequence's pages."""
+    def make_room(self, sequence: Sequence) -> bool:
+        """For its next token. False if that needs another sequence's pages."""
+        return True
+
+    def reserve(self, sequence: Sequence, num_tokens: int) -> bool:
+        """Take the pages for so many tokens after the computed ones, if there are enough."""
         return True
 
     def max_new_tokens(self, sequence: Sequence) -> int:
@@ -64,7 +68,7 @@ class CacheGroupManager:
         return sequence.num_tokens
 
     def allocate(self, sequence: Sequence, num_new_tokens: int) -> None:
-        """Just before so many tokens are scheduled, draft tokens included."""
+        """Just before so many tokens are scheduled, outside a round."""
 
     def snapshot_within(self, sequence: Sequence, num_new_tokens: int) -> Snapshot | None:
         """One for the forward pass to take in that chunk."""
@@ -73,8 +77,12 @@ class CacheGroupManager:
     def pause(self, sequence: Sequence) -> None:
         """Between two chunks of a prefill, which may lie far apart."""
 
-    def accept(self, sequence: Sequence, num_accepted: int) -> None:
-        """Just before so many draft tokens count as computed."""
+    def begin_round(self, sequence: Sequence, num_tokens: int) -> int:
+        """A round computes some of the next so many tokens. Returns a page for it to snapshot a recurrent state to."""
+        return PADDING_PAGE
+
+    def end_round(self, sequence: Sequence, computed: range, snapshot_page: int) -> None:
+        """Those positions were a round's first token and its accepted draft tokens."""
 
     def publish(self, sequence: Sequence, index: int) -> None:
         """That page is full: enter it in the prefix cache."""
@@ -135,13 +143,16 @@ class FullAttentionManager(CacheGroupManager):
         for index in range(point, ceil_div(sequence.num_tokens, PAGE_TOKENS)):
             self._assign(sequence, index, self.cache.allocate())
 
-    def make_room(self, sequence: Sequence, num_draft_tokens: int) -> bool:
-        # A draft is shorter than a page, so one more is enough.
-        num_pages = len(self._block_tables[sequence.slot])
-        if sequence.num_tokens + num_draft_tokens > num_pages * PAGE_TOKENS:
-            if not self.pool.num_available:
-                return False
-            self._assign(sequence, num_pages, self.cache.allocate())
+    def make_room(self, sequence: Sequence) -> bool:
+        return self.reserve(sequence, sequence.num_uncomputed_tokens)
+
+    def reserve(self, sequence: Sequence, num_tokens: int) -> bool:
+        num_pages = ceil_div(sequence.num_computed_tokens + num_tokens, PAGE_TOKENS)
+        missing = range(len(self._block_tables[sequence.slot]), num_pages)
+        if len(missing) > self.pool.num_available:
+            return False
+        for index in missing:
+            self._assign(sequence, index, self.cache.allocate())
         return True
 
     def write_through(self, sequence: Sequence, indices: range) -> None:
@@ -179,9 +190,16 @@ class SlidingWindowManager(CacheGroupManager):
         self._reserved[sequence.slot] = self._num_needed(sequence, point)
         self._acquire(sequence, self._visible_from(point))
 
-    def make_room(self, sequence: Sequence, num_draft_tokens: int) -> bool:
+    def make_room(self, sequence: Sequence) -> bool:
         self._slide(sequence)
-        return self.max_new_tokens(sequence) > num_draft_tokens
+        return self.max_new_tokens(sequence) > 0
+
+    def reserve(self, sequence: Sequence, num_tokens: int) -> bool:
+        self._slide(sequence)
+        if self.max_new_tokens(sequence) < num_tokens:
+            return False
+        self.allocate(sequence, num_tokens)
+        return True
 
     def max_new_tokens(self, sequence: Sequence) -> int:
         return (self._next_index(sequence) + self.pool.num_available) * PAGE_TOKENS - sequence.num_computed_tokens
@@ -225,131 +243,12 @@ class SlidingWindowManager(CacheGroupManager):
                     self._write_through(sequence, [index])
 
     def _next_index(self, sequence: Sequence) -> int:
-        """Rejected draft tokens may have left the table a page ahead."""
-        index = ceil_div(sequence.num_computed_tokens, PAGE_TOKENS)
-        return index + 1 if index in self._block_tables[sequence.slot] else index
+        """Rejected draft tokens may have left the table some pages ahead."""
+        last_index = next(reversed(self._block_tables[sequence.slot]), -1)
+        return max(ceil_div(sequence.num_computed_tokens, PAGE_TOKENS), last_index + 1)
 
     def _oldest_visible(self, position: int) -> int:
         return max(0, position + 1 - self.group.window) // PAGE_TOKENS
 
     def _visible_from(self, point: int) -> range:
         return range(self._oldest_visible(point * PAGE_TOKENS), point)
-
-
-class RecurrentStateManager(CacheGroupManager):
-    """Every token overwrites a sequence's state, so a prefix can be resumed only from a snapshot of it.
-
-    A snapshot is an evictable page, under the hash of the last page of tokens that it has seen. The pool has a page
-    for each slot, so a sequence that gets a slot gets a state. The kernels start position 0 from zeros.
-    """
-
-    def __init__(self, group: CacheGroup) -> None:
-        super().__init__(group)
-        self._in_step: list[tuple[int, Retention]] = []  # snapshots that the step being scheduled writes
-
-    def take_update(self) -> CacheUpdate | None:
-        # They were held until now, so that no two chunks of the step got the same page.
-        for page, retention in self._in_step:
-            self.pool.release([page], retention)
-        self._in_step = []
-        return super().take_update()
-
-    def longest_cache_hit(self, sequence: Sequence, max_point: int) -> int:
-        hits = (point for point in range(max_point, 0, -1) if sequence.page_hash(point - 1) in self.cache)
-        return next(hits, 0)
-
-    def touch(self, sequence: Sequence, point: int) -> None:
-        if point:
-            self.cache.touch(sequence.page_hash(point - 1))
-
-    def admit(self, sequence: Sequence, point: int) -> None:
-        self.touch(sequence, point)
-        snapshot = self.pool.lookup(sequence.page_hash(point - 1)) if point else None
-        # A new page is the snapshot itself, if no other is left.
-        state = self.cache.load(sequence.page_hash(point - 1)) if point and not snapshot else self.cache.allocate()
-        self._assign(sequence, 0, state)
-        if snapshot and snapshot != state:
-            self.cache.copies.append((snapshot, state))
-
-    def max_new_tokens(self, sequence: Sequence) -> int:
-        """The forward pass takes one snapshot inside a chunk, and the next step copies the state at its end."""
-        inside = sequence.next_resume_point(sequence.num_computed_tokens)
-        return sequence.next_resume_point(inside * PAGE_TOKENS) * PAGE_TOKENS - sequence.num_computed_tokens
-
-    def allocate(self, sequence: Sequence, num_new_tokens: int) -> None:
-        self._snapshot(sequence, 0)
-
-    def snapshot_within(self, sequence: Sequence, num_new_tokens: int) -> Snapshot | None:
-        point = sequence.next_resume_point(sequence.num_computed_tokens)
-        offset = point * PAGE_TOKENS - sequence.num_computed_tokens
-        if offset >= num_new_tokens or not (page := self._new_snapshot(sequence, point)):
-            return None
-        self._in_step.append((page, _retention(sequence, point)))
-        self._write_through(sequence, [point - 1])
-        return Snapshot(offset, page)
-
-    def accept(self, sequence: Sequence, num_accepted: int) -> None:
-        for num_draft_tokens in range(num_accepted):
-            self._snapshot(sequence, num_draft_tokens)
-        if num_accepted:
-            self.cache.copies.append((self._state_after(sequence, num_accepted), self._state_after(sequence, 0)))
-
-    def publish(self, sequence: Sequence, index: int) -> None:
-        """The state has moved on by now. `_snapshot` copies it in time."""
-
-    def free(self, sequence: Sequence) -> None:
-        if page_hash := _hash_up_to(sequence, sequence.num_computed_tokens):
-            self.pool.publish(self._state_after(sequence, 0), page_hash)
-            self._write_through(sequence, [sequence.num_computed_tokens // PAGE_TOKENS - 1])
-        elif sequence.latest_snapshot:
-            self._write_through(sequence, [sequence.latest_snapshot - 1])
-        super().free(sequence)
-
-    def _state_after(self, sequence: Sequence, num_draft_tokens: int) -> int:
-        return self.group.num_pages + num_draft_tokens - 1 if num_draft_tokens else self._block_tables[sequence.slot][0]
-
-    def _snapshot(self, sequence: Sequence, num_draft_tokens: int) -> None:
-        """At resume points. Nobody knows where an output will end, so also at its latest full page."""
-        position = sequence.num_computed_tokens + num_draft_tokens
-        page_hash = _hash_up_to(sequence, position)
-        if page_hash is None or self.pool.lookup(page_hash):
-            return
-        point = position // PAGE_TOKENS
-        at_resume_point = sequence.next_resume_point(position - 1) == point
-        if not at_resume_point:
-            if position < len(sequence.request.prompt):
-                return
-            if sequence.latest_snapshot:
-                self.pool.evict(sequence.page_hash(sequence.latest_snapshot - 1))
-            sequence.latest_snapshot = point
-        if page := self._new_snapshot(sequence, point):
-            self.cache.copies.append((self._state_after(sequence, num_draft_tokens), page))
-            self.pool.release([page], _retention(sequence, point))
-            if at_resume_point:
-                self._write_through(sequence, [point - 1])
-
-    def _new_snapshot(self, sequence: Sequence, point: int) -> int | None:
-        """A held page, already published. None if there is no room or no need."""
-        page_hash = sequence.page_hash(point - 1)
-        if self.pool.lookup(page_hash) or not self.pool.num_available:
-            return None
-        page = self.cache.allocate()
-        self.pool.publish(page, page_hash)
-        return page
-
-
-def _retention(sequence: Sequence, point: int) -> Retention:
-    return "usual" if point % CHECKPOINT_PAGES or point in sequence.resume_points else "checkpoint"
-
-
-def _hash_up_to(sequence: Sequence, position: int) -> bytes | None:
-    """None unless a page ends there, and its tokens are known."""
-    at_page_end = position % PAGE_TOKENS == 0 and 0 < position <= len(sequence.token_ids)
-    return sequence.page_hash(position // PAGE_TOKENS - 1) if at_page_end else None
-
-
-MANAGERS: dict[CacheKind, type[CacheGroupManager]] = {
-    "full": FullAttentionManager,
-    "window": SlidingWindowManager,
-    "state": RecurrentStateManager,
-}

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from tplocal.core.protocol.host_cache import HostEntry, HostTransfer
 from tplocal.core.protocol.steps import CacheUpdate
-from tplocal.core.scheduler.cache_groups import MANAGERS
+from tplocal.core.scheduler.cache_groups import CacheGroupManager, FullAttentionManager, SlidingWindowManager
 from tplocal.core.scheduler.host_pool import HostPool
+from tplocal.core.scheduler.recurrent_states import RecurrentStateManager
 from tplocal.core.scheduler.sequence import Sequence
 from tplocal.core.spec.cache import CHECKPOINT_PAGES, NO_SNAPSHOT, PAGE_TOKENS, CacheConfig, CacheKind, Snapshot
 
@@ -16,12 +17,17 @@ from tplocal.core.spec.cache import CHECKPOINT_PAGES, NO_SNAPSHOT, PAGE_TOKENS, 
 TEMPLATE_TAIL_TOKENS = 16
 # Fewer pages than this are not worth a snapshot of a recurrent state, nor a wait for another request to compute them.
 _MIN_RESUME_DISTANCE = 4
+_MANAGERS: dict[CacheKind, type[CacheGroupManager]] = {
+    "full": FullAttentionManager,
+    "window": SlidingWindowManager,
+    "state": RecurrentStateManager,
+}
 
 
 class KVCacheManager:
     def __init__(self, cache_config: CacheConfig) -> None:
         self._enable_prefix_caching = cache_config.enable_prefix_caching
-        self._managers = [MANAGERS[group.kind](group) for group in cache_config.groups]
+        self._managers = [_MANAGERS[group.kind](group) for group in cache_config.groups]
         self._num_stores = 0
         self._clear_host = False
 
@@ -106,19 +112,23 @@ class KVCacheManager:
                 sequence.resume_points.append(later)
         return True
 
-    def make_room(self, sequence: Sequence, num_draft_tokens: int = 0) -> bool:
-        """For its next token, and for so many after it. False if that needs another sequence's pages."""
+    def make_room(self, sequence: Sequence) -> bool:
+        """For its next token. False if that needs another sequence's pages."""
         # The full group is first in the list and alone takes a page here, so it is asked once the others agree.
-        return all(manager.make_room(sequence, num_draft_tokens) for manager in reversed(self._managers))
+        return all(manager.make_room(sequence) for manager in reversed(self._managers))
+
+    def reserve(self, sequence: Sequence, num_tokens: int) -> bool:
+        """Take the pages for so many tokens after the computed ones. Any that it got stay, even if it returns False."""
+        return all(manager.reserve(sequence, num_tokens) for manager in self._managers)
 
     def max_new_tokens(self, sequence: Sequence) -> int:
         return min(manager.max_new_tokens(sequence) for manager in self._managers)
 
-    def allocate(self, sequence: Sequence, num_new_tokens: int, num_draft_tokens: int) -> Snapshot:
-        """Count so many more tokens as computed. The draft tokens after them only get pages."""
+    def allocate(self, sequence: Sequence, num_new_tokens: int) -> Snapshot:
+        """Count so many more tokens as computed."""
         snapshot = NO_SNAPSHOT
         for manager in self._managers:
-            manager.allocate(sequence, num_new_tokens + num_draft_tokens)
+            manager.allocate(sequence, num_new_tokens)
             snapshot = manager.snapshot_within(sequence, num_new_tokens) or snapshot
         sequence.num_computed_tokens += num_new_tokens
         published = self._publish(sequence)
@@ -131,11 +141,17 @@ class KVCacheManager:
         for manager in self._managers:
             manager.pause(sequence)
 
-    def accept(self, sequence: Sequence, num_accepted: int) -> None:
+    def begin_round(self, sequence: Sequence, num_tokens: int) -> int:
+        """One of the next so many tokens, which are reserved, counts as computed. Returns the snapshot page."""
+        snapshot_page = max(manager.begin_round(sequence, num_tokens) for manager in self._managers)
+        sequence.num_computed_tokens += 1
+        return snapshot_page
+
+    def end_round(self, sequence: Sequence, computed: range, snapshot_page: int) -> None:
         """Commit the accepted draft tokens. The rejected ones' KV is overwritten later, so there is no rollback."""
         for manager in self._managers:
-            manager.accept(sequence, num_accepted)
-        sequence.num_computed_tokens += num_accepted
+            manager.end_round(sequence, computed, snapshot_page)
+        sequence.num_computed_tokens += len(computed) - 1
         self._publish(sequence)
 
     def free(self, sequence: Sequence) -> None:

@@ -1,9 +1,10 @@
 """Continuous batching with chunked prefill, prefix caching, and preemption by recomputation. It handles no tensors.
 
 `schedule` may run before the previous step's tokens are known (async scheduling). That is safe because ranks run
-steps in order: a page or slot freed now can only be reused by a later step. There are two exceptions. Draft tokens
-follow from the latest token, and the step after them from how many were accepted. And a grammar's next bitmask follows
-from the latest token, so the others wait for it, or the constrained sequence would miss every second step.
+steps in order: a page or slot freed now can only be reused by a later step. There are two exceptions. Only
+another round can follow a round that is in flight, since the positions are then known on the device alone. And a
+grammar's next bitmask follows from the latest token, so the others wait for it, or the constrained sequence would miss
+every second step.
 """
 
 from dataclasses import dataclass, field
@@ -12,9 +13,11 @@ from tplocal.core.protocol.config import SchedulerConfig
 from tplocal.core.protocol.host_cache import HostEntry, HostTransfer
 from tplocal.core.protocol.reports import RequestOutput, SampledToken, SchedulerStats
 from tplocal.core.protocol.requests import Request
-from tplocal.core.protocol.steps import LAST_SAMPLED, ScheduledSequence, SchedulerOutput
+from tplocal.core.protocol.steps import LAST_SAMPLED, Round, ScheduledSequence, SchedulerOutput
+from tplocal.core.scheduler.draft_vocab import DraftVocab
 from tplocal.core.scheduler.fair_share import AdmissionQueue, DecodeCredit, PrefillOrder
 from tplocal.core.scheduler.kv_cache_manager import KVCacheManager
+from tplocal.core.scheduler.rounds import RoundScheduler
 from tplocal.core.scheduler.sequence import Sequence
 from tplocal.core.scheduler.spec_decode import SpecDecodeState
 from tplocal.core.spec.cache import CacheKind
@@ -29,10 +32,9 @@ class ScheduledBatch:
     grammar_bitmasks: list[bytes | None]  # for each of those
     by_slot: dict[int, Sequence]
     admitted: list[Sequence]  # these took a new slot
-    num_draft_tokens: int  # the cache has room for so many after the step's only token; a proposer makes them
     loads: HostTransfer | None  # precedes the step
-    # Prefills and decodes compete, so `record` needs to know how long the step took.
-    timed: bool
+    timed: bool  # `record` needs to know how long the step took
+    contested: bool  # prefills and decodes compete
     has_prefill: bool
 
 
@@ -41,8 +43,8 @@ class _Step:
     """While it is being scheduled."""
 
     budget: int  # the tokens left
-    num_draft_tokens: int
     sequences: dict[Sequence, ScheduledSequence] = field(default_factory=dict)
+    round: Round | None = None
 
 
 class Scheduler:
@@ -58,10 +60,9 @@ class Scheduler:
         self._free_slots = list(reversed(range(scheduler_config.max_num_seqs)))
         self._freed_slots: set[int] = set()  # since the last step
         self._admitted: dict[int, Sequence] = {}  # likewise, by slot
-        self._verifying = False
+        self._rounds = RoundScheduler(scheduler_config, self._kv_cache)
+        self._draft_vocab = DraftVocab(scheduler_config.draft_vocab) if scheduler_config.draft_vocab else None
         self._num_preemptions = 0
-        self._num_drafted = 0
-        self._num_accepted = 0
 
     def stats(self) -> SchedulerStats:
         held_pages, total_pages = self._kv_cache.usage()
@@ -71,8 +72,8 @@ class Scheduler:
             held_pages=held_pages,
             total_pages=total_pages,
             preemptions=self._num_preemptions,
-            drafted=self._num_drafted,
-            accepted=self._num_accepted,
+            drafted=self._rounds.num_drafted,
+            accepted=self._rounds.num_accepted,
         )
 
     def add_request(self, request: Request) -> None:
@@ -108,57 +109,74 @@ class Scheduler:
 
     def schedule(self) -> ScheduledBatch | None:
         """None if there is nothing to do, or nothing until the step in flight has been recorded."""
-        if self._verifying or any(each.num_in_flight and each.awaits_grammar for each in self._running):
+        if any(each.num_in_flight and each.awaits_grammar for each in self._running):
             return None
-        self._admit()
-        step = _Step(self._config.max_num_batched_tokens, self._num_draft_tokens())
-        if step.num_draft_tokens and self._running[0].num_in_flight:
-            return None
-
-        self._schedule_decodes(step)
+        after_round = any(each.num_rounds_in_flight for each in self._running)
+        if self._may_admit and self._free_slots and self._waiting:
+            if after_round:
+                return None
+            self._admit()
+        step = _Step(self._config.max_num_batched_tokens)
+        if not self._schedule_round(step):
+            if after_round:
+                return None
+            self._schedule_decodes(step)
         num_decodes = len(step.sequences)
-        prefills = [sequence for sequence in self._running if sequence.is_prefill and not sequence.awaits_grammar]
+        prefills = self._prefills()
         if not prefills or len(prefills) == len(self._running):
             self._decode_credit.reset()
         if not (num_decodes and self._decode_credit.decodes_turn):
             self._schedule_prefills(step, prefills)
         if not step.sequences:
             return None
-        timed = bool(prefills and num_decodes)
+        contested = bool(prefills and num_decodes)
         has_prefill = len(step.sequences) > num_decodes
-        if timed and has_prefill:
+        if contested and has_prefill:
             self._decode_credit.start_prefill()
-        return self._batch(step, timed, has_prefill)
+        return self._batch(step, contested, has_prefill)
 
     def record(
-        self, batch: ScheduledBatch, sampled: list[SampledToken], draft_token_ids: list[int], seconds: float = 0
+        self, batch: ScheduledBatch, sampled: list[list[SampledToken]], seconds: float = 0
     ) -> list[RequestOutput]:
-        """`sampled` has a token for each of `batch.sampling_seqs`, and one more for each draft token."""
-        if batch.timed and batch.has_prefill:
+        """`sampled` has the new tokens of each of `batch.sampling_seqs`: any accepted drafts, and one more."""
+        step = batch.scheduler_output
+        if batch.contested and batch.has_prefill:
             self._decode_credit.end_prefill(seconds)
-        elif batch.timed:
+        elif batch.contested:
             self._decode_credit.end_decode(seconds)
-        if draft_token_ids:
-            self._verifying = False
-            return self._append(batch.sampling_seqs[0], sampled, draft_token_ids)
-        pairs = zip(batch.sampling_seqs, sampled, strict=True)
-        return [output for sequence, token in pairs for output in self._append(sequence, [token], [])]
+        if batch.timed and not batch.has_prefill:
+            shape = (step.round.num_draft_tokens, step.round.use_drafter) if step.round else (0, False)
+            self._rounds.policy.record_step(len(step.sequences), *shape, seconds)
+        outputs = []
+        for index, (sequence, tokens) in enumerate(zip(batch.sampling_seqs, sampled, strict=True)):
+            if sequence.finished and sequence.slot < 0:
+                continue
+            own = self._append(sequence, tokens)
+            if step.round:
+                self._rounds.record(sequence, step.round, step.sequences[index].start, step.round.requests[index], own)
+            if not sequence.finished:
+                outputs += own
+            if own[-1].finish or sequence.finished:
+                self._finish(sequence, failed=own[-1].finish == "error")
+        if self._draft_vocab:
+            self._draft_vocab.note([output.sampled.token for output in outputs if output.finish != "error"])
+        return outputs
 
-    def _num_draft_tokens(self) -> int:
-        """Only a lone sequence speculates: several already share each reading of the weights."""
-        if len(self._running) != 1 or self._waiting:
-            return 0
-        [sequence] = self._running
-        if sequence.num_uncomputed_tokens != 1 or not sequence.num_output_tokens:
-            return 0
-        # The launcher says what a grammar allows only once it has the token before, so drafts stop short of that.
-        return sequence.spec_decode.num_draft_tokens(sequence.token_ids, sequence.num_unconstrained_tokens)
+    def _prefills(self) -> list[Sequence]:
+        return [sequence for sequence in self._running if sequence.is_prefill and not sequence.awaits_grammar]
+
+    def _decodes(self) -> list[Sequence]:
+        return [
+            each
+            for each in self._running
+            if each.num_output_tokens < each.request.max_tokens
+            and not (each.is_prefill or each.finished or each.awaits_grammar)
+        ]
 
     def _admit(self) -> None:
-        if self._may_admit and self._free_slots:
-            for sequence in self._running:
-                self._kv_cache.pause(sequence)
-            self._waiting.admit(self._is_ready, self._try_admit)
+        for sequence in self._running:
+            self._kv_cache.pause(sequence)
+        self._waiting.admit(self._is_ready, self._try_admit)
         self._may_admit = False
 
     def _is_ready(self, sequence: Sequence) -> bool:
@@ -173,17 +191,25 @@ class Scheduler:
         self._admitted[self._free_slots.pop()] = sequence
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
+            if self._draft_vocab:
+                self._draft_vocab.note(sequence.token_ids)
         self._running.append(sequence)
         return True
 
+    def _schedule_round(self, step: _Step) -> bool:
+        decodes = self._decodes()
+        if not decodes or (self._prefills() and not self._decode_credit.decodes_turn):
+            return False
+        if not (planned := self._rounds.schedule(decodes)):
+            return False
+        scheduled, step.round = planned
+        step.sequences = dict(zip(decodes, scheduled, strict=True))
+        return True
+
     def _schedule_decodes(self, step: _Step) -> None:
-        for sequence in list(self._running):
-            done = sequence.num_output_tokens >= sequence.request.max_tokens
-            if sequence.is_prefill or done or sequence.awaits_grammar or not self._make_room(sequence, step):
-                continue
-            if step.num_draft_tokens and not self._kv_cache.make_room(sequence, step.num_draft_tokens):
-                step.num_draft_tokens = 0
-            self._schedule_tokens(sequence, step)
+        for sequence in self._decodes():
+            if self._make_room(sequence, step):
+                self._schedule_tokens(sequence, step)
 
     def _schedule_prefills(self, step: _Step, prefills: list[Sequence]) -> None:
         for sequence in prefills:
@@ -219,7 +245,7 @@ class Scheduler:
         limit = min(step.budget, self._kv_cache.max_new_tokens(sequence))
         # Under async scheduling, a decode's token has been sampled but not yet read back.
         token_ids = sequence.token_ids[start : start + limit] or [LAST_SAMPLED]
-        snapshot = self._kv_cache.allocate(sequence, len(token_ids), step.num_draft_tokens)
+        snapshot = self._kv_cache.allocate(sequence, len(token_ids))
         samples = sequence.num_uncomputed_tokens == 0
         if samples:
             sequence.num_in_flight += 1
@@ -230,61 +256,42 @@ class Scheduler:
             sequence.slot, start, token_ids, samples, num_prompt_logprobs, snapshot=snapshot
         )
 
-    def _batch(self, step: _Step, timed: bool, has_prefill: bool) -> ScheduledBatch:
+    def _batch(self, step: _Step, contested: bool, has_prefill: bool) -> ScheduledBatch:
         scheduled = sorted(step.sequences.values(), key=lambda each: not each.is_decode)
         by_slot = {sequence.slot: sequence for sequence in step.sequences}
         sampling_seqs = [by_slot[each.slot] for each in scheduled if each.samples]
         loads = self._kv_cache.take_loads()
+        # While speculation is backed off, the draft head is left as it is.
+        drafts = step.round and step.round.use_drafter
+        draft_vocab = self._draft_vocab.take_update() if self._draft_vocab and drafts else []
+        updates = self._kv_cache.take_updates()
         batch = ScheduledBatch(
-            scheduler_output=SchedulerOutput(scheduled, self._kv_cache.take_updates(), tuple(self._freed_slots)),
+            scheduler_output=SchedulerOutput(scheduled, updates, tuple(self._freed_slots), step.round, draft_vocab),
             sampling_seqs=sampling_seqs,
             grammar_bitmasks=[sequence.grammar_bitmask for sequence in sampling_seqs],
             by_slot=by_slot,
             admitted=list(self._admitted.values()),
-            num_draft_tokens=step.num_draft_tokens,
             loads=loads,
-            timed=timed,
+            timed=contested or bool(self._config.draft_shapes and not has_prefill),
+            contested=contested,
             has_prefill=has_prefill,
         )
         self._freed_slots.clear()
         self._admitted.clear()
-        self._verifying = step.num_draft_tokens > 0
         for sequence in sampling_seqs:
             sequence.grammar_bitmask = None
         return batch
 
-    def _append(
-        self, sequence: Sequence, sampled: list[SampledToken], draft_token_ids: list[int]
-    ) -> list[RequestOutput]:
-        """Verification by exact match, in place of rejection sampling.
-
-        The sampler's noise is keyed by position, so each token is the one that a plain step would have sampled,
-        provided that the draft tokens before it were. The first that differs from its draft is the last one kept.
-        """
-        if sequence.finished:
-            return []
+    def _append(self, sequence: Sequence, sampled: list[SampledToken]) -> list[RequestOutput]:
+        """Only the last can end the answer: the device accepts no draft token that would."""
         sequence.num_in_flight -= 1
         self._may_admit |= sequence.slot < 0
         request = sequence.request
         outputs = []
-        for token, draft_token_id in zip(sampled, [*draft_token_ids, None], strict=True):
+        for token in sampled:
             prompt_logprobs = sequence.prompt_logprobs if len(sequence.token_ids) == len(request.prompt) else None
             finish = sequence.append(token.token)
             outputs.append(RequestOutput(request.id, token, finish, sequence.num_cached_tokens or 0, prompt_logprobs))
-            if finish or token.token != draft_token_id:
-                break
-        if draft_token_ids:
-            num_accepted = len(outputs) - 1
-            self._kv_cache.accept(sequence, num_accepted)
-            sequence.spec_decode.acceptance.record(len(draft_token_ids), num_accepted)
-            self._num_drafted += len(draft_token_ids)
-            self._num_accepted += num_accepted
-            outputs[0].num_drafted = len(draft_token_ids)
-            outputs[0].num_accepted = num_accepted
-        if outputs[-1].finish:
-            self._finish(sequence)
-        if outputs[-1].finish == "error":
-            self._kv_cache.evict_computed(sequence)
         return outputs
 
     def _free(self, sequence: Sequence) -> None:
@@ -295,11 +302,16 @@ class Scheduler:
         self._admitted.pop(sequence.slot, None)
         sequence.slot = -1
 
-    def _finish(self, sequence: Sequence) -> None:
+    def _finish(self, sequence: Sequence, *, failed: bool = False) -> None:
+        """What the cache holds is known only once its last round has been recorded, which calls this again."""
         sequence.finished = True
-        del self._sequences[sequence.request.id]
+        self._sequences.pop(sequence.request.id, None)
+        if sequence.num_rounds_in_flight and not failed:
+            return
         self._may_admit = True
         if sequence.slot >= 0:
             self._free(sequence)
         else:
             self._waiting.remove(sequence)
+        if failed:
+            self._kv_cache.evict_computed(sequence)

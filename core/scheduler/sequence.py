@@ -1,12 +1,15 @@
 """One request, as the scheduler tracks it."""
 
 import bisect
+from functools import cached_property
 
 from tplocal.core.protocol.reports import FinishReason, SampledToken
 from tplocal.core.protocol.requests import Request
+from tplocal.core.protocol.sampling_params import SamplingParams
 from tplocal.core.scheduler.page_pool import hash_chain
 from tplocal.core.scheduler.spec_decode import SpecDecodeState
 from tplocal.core.spec.cache import CHECKPOINT_PAGES, PAGE_TOKENS
+from tplocal.core.spec.limits import ROUND_STOP_TOKENS
 from tplocal.core.units import round_up
 
 
@@ -17,7 +20,9 @@ class Sequence:
         self.token_ids = list(request.prompt)
         self.num_in_flight = 0  # tokens that a queued step will sample and that have not been read back yet
         self.num_cached_tokens: int | None = None  # the prefix cache hit, settled at the first admission
-        self.finished = False
+        self.num_unverified = 0  # draft tokens that queued rounds may accept besides
+        self.num_rounds_in_flight = 0
+        self.finished = False  # it keeps its slot and its pages until no round of its own is in flight
         self.grammar_bitmask = request.grammar_bitmask  # used up by the step that samples
         # The number of output tokens from which each needs a bitmask.
         self.constrained_from = request.constrained_from if request.grammar_bitmask is None else 0
@@ -56,17 +61,35 @@ class Sequence:
         return min(self.num_computed_tokens, len(self.token_ids)) // PAGE_TOKENS
 
     @property
-    def num_unconstrained_tokens(self) -> int:
-        """How many more tokens it may sample without a bitmask."""
+    def max_accepted(self) -> int:
+        """The most draft tokens that may follow its next token. The device must know each way for it to end."""
+        if len(self.request.stop_tokens) > ROUND_STOP_TOKENS:
+            return 0
         limit = self.request.max_tokens
-        if self.constrained_from is not None:
+        if self.constrained_from is not None and self.num_output_tokens < self.constrained_from:
             limit = min(limit, self.constrained_from)
-        return limit - self.num_output_tokens
+        return limit - self.num_output_tokens - 1
+
+    @property
+    def is_constrained(self) -> bool:
+        """Its next token needs a bitmask, or may if the rounds in flight accept enough."""
+        most_tokens = self.num_output_tokens + self.num_unverified
+        return self.constrained_from is not None and most_tokens >= self.constrained_from
 
     @property
     def awaits_grammar(self) -> bool:
-        constrained = self.constrained_from is not None and self.num_output_tokens >= self.constrained_from
-        return constrained and self.grammar_bitmask is None
+        return self.is_constrained and self.grammar_bitmask is None
+
+    @property
+    def awaits_position(self) -> bool:
+        """Below `min_tokens`, the host masks the stop tokens, and must know which position it samples."""
+        return self.num_unverified > 0 and self.num_output_tokens < self.request.sampling_params.min_tokens
+
+    @cached_property
+    def filters(self) -> SamplingParams:
+        """All that a drafter needs of its sampling options."""
+        own = self.request.sampling_params
+        return SamplingParams(temperature=own.temperature, top_k=own.top_k, top_p=own.top_p, min_p=own.min_p)
 
     @property
     def missing_prompt_logprobs(self) -> range:

@@ -37,10 +37,6 @@ class SpecDecodeState:
         self.ngrams = NgramLookup()
         self.drafter_evidence = SequenceEvidence()
 
-    def num_draft_tokens(self, token_ids: list[int], room: int) -> int:
-        """A scheduler that does not ask `DraftPolicy` takes plain steps."""
-        return 0
-
 
 class Drafting(NamedTuple):
     num_draft_tokens: int

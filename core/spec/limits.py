@@ -34,3 +34,5 @@ BOUNCE_THREADS = 8
 HOST_CACHE_FLOOR_BYTES = GIB // 2
 # transformers reads a prompt this many tokens at a time.
 TRANSFORMERS_CHUNK_TOKENS = 512
+# A sequence with more stop tokens than this accepts no draft tokens.
+ROUND_STOP_TOKENS = 15

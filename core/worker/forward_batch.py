@@ -11,12 +11,12 @@ from torch import Tensor
 
 from tplocal.core.protocol.config import SchedulerConfig
 from tplocal.core.protocol.steps import ScheduledSequence
-from tplocal.core.spec.cache import NO_SNAPSHOT, PADDING_PAGE, CacheKind
+from tplocal.core.spec.cache import NO_SNAPSHOT, PADDING_PAGE, PAGE_TOKENS, CacheKind
 from tplocal.core.units import round_up
 from tplocal.core.worker.kernels.metadata import AttentionMetadata
 
 # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
-_ALIGNED_INTS = 4
+ALIGNED_INTS = 4
 
 
 class HostDeviceCopier:
@@ -45,8 +45,8 @@ class HostDeviceCopier:
         return (host.pin_memory() if self.pinned_memory else host).to(self.device, non_blocking=True)
 
     def to_host(self, tensor: Tensor) -> Tensor:
-        """Valid once the device has come this far."""
-        return tensor.to("cpu", non_blocking=self.pinned_memory)
+        """Valid once the device has come this far. Always a copy, since the next step may overwrite the tensor."""
+        return tensor.to("cpu", non_blocking=self.pinned_memory, copy=True)
 
 
 class BatchShape(NamedTuple):
@@ -54,7 +54,7 @@ class BatchShape(NamedTuple):
 
     num_tokens: int
     num_decode_tokens: int  # draft tokens included
-    num_draft_tokens: int = 0
+    num_draft_tokens: int = 0  # of each sequence
     num_chunks: int = 0
     max_query_len: int = 0
 
@@ -62,8 +62,7 @@ class BatchShape(NamedTuple):
     def of(cls, sequences: list[ScheduledSequence]) -> "BatchShape":
         num_tokens = sum(sequence.num_tokens for sequence in sequences)
         chunks = [sequence.num_tokens for sequence in sequences if not sequence.is_decode]
-        num_draft_tokens = len(sequences[0].draft_token_ids)
-        return cls(num_tokens, num_tokens - sum(chunks), num_draft_tokens, len(chunks), max(chunks, default=0))
+        return cls(num_tokens, num_tokens - sum(chunks), 0, len(chunks), max(chunks, default=0))
 
 
 @dataclass(frozen=True)
@@ -71,8 +70,10 @@ class ForwardBatch:
     """One form for decode, verify and prefill: the tokens of all sequences, flattened. All tensors are int32."""
 
     shape: BatchShape
-    buffer: Tensor  # what changes from step to step is a view of it, so that one copy refills a CUDA graph's inputs
-    input_ids: Tensor  # may hold LAST_SAMPLED
+    # What changes from step to step is a view of it, so that one copy refills a CUDA graph's inputs. A batch that was
+    # made on the device has none.
+    buffer: Tensor | None
+    input_ids: Tensor  # those from a buffer may hold LAST_SAMPLED
     positions: Tensor
     slots: Tensor  # of each token's sequence: its row of the block tables, and not a place in the KV cache
     metadata: dict[CacheKind, AttentionMetadata]  # for each cache group, with its block table
@@ -89,10 +90,11 @@ class BatchBuilder:
         for group in self._groups:
             shape = (self._padding_slot + 1, 1 if group.kind == "state" else scheduler_config.pages_per_sequence)
             self._block_tables[group.kind] = torch.full(shape, PADDING_PAGE, dtype=torch.int32, device=copier.device)
+        self.offsets = torch.arange(PAGE_TOKENS, dtype=torch.int32, device=copier.device)
 
-    def padding(self, num_tokens: int = 1, num_draft_tokens: int = 0) -> ScheduledSequence:
+    def padding(self, num_tokens: int = 1) -> ScheduledSequence:
         """It reads and writes only the padding page."""
-        return ScheduledSequence(self._padding_slot, 0, [0] * num_tokens, True, draft_token_ids=[0] * num_draft_tokens)
+        return ScheduledSequence(self._padding_slot, 0, [0] * num_tokens, True)
 
     def update_block_table(self, kind: CacheKind, new_pages: list[tuple[int, int, int]]) -> None:
         if new_pages:
@@ -107,11 +109,28 @@ class BatchBuilder:
         shape = shape or BatchShape.of(sequences)
         parts = self._buffer_parts(sequences, shape)
         buffer = self._copier.ints_to_device(_joined(parts))
-        padded = buffer.split([round_up(len(part), _ALIGNED_INTS) for part in parts])
+        padded = buffer.split([round_up(len(part), ALIGNED_INTS) for part in parts])
         input_ids, positions, slots, cu_seqlens_q, snapshots = (
             tensor[: len(part)] for tensor, part in zip(padded, parts, strict=True)
         )
-        metadata = {
+        metadata = self._metadata(shape, positions, slots, cu_seqlens_q, snapshots)
+        return ForwardBatch(shape, buffer, input_ids, positions, slots, metadata)
+
+    def on_device(self, input_ids: Tensor, positions: Tensor, slots: Tensor, num_draft_tokens: int) -> ForwardBatch:
+        """Decodes alone, each with so many draft tokens after it."""
+        shape = BatchShape(len(input_ids), len(input_ids), num_draft_tokens)
+        no_chunks = self.offsets[:0]
+        metadata = self._metadata(shape, positions, slots, no_chunks, no_chunks)
+        return ForwardBatch(shape, None, input_ids, positions, slots, metadata)
+
+    def refill(self, batch: ForwardBatch, sequences: list[ScheduledSequence]) -> None:
+        assert batch.buffer is not None
+        self._copier.copy_into(batch.buffer, _joined(self._buffer_parts(sequences, batch.shape)))
+
+    def _metadata(
+        self, shape: BatchShape, positions: Tensor, slots: Tensor, cu_seqlens_q: Tensor, snapshots: Tensor
+    ) -> dict[CacheKind, AttentionMetadata]:
+        return {
             group.kind: AttentionMetadata(
                 positions=positions,
                 slots=slots,
@@ -124,10 +143,6 @@ class BatchBuilder:
             )
             for group in self._groups
         }
-        return ForwardBatch(shape, buffer, input_ids, positions, slots, metadata)
-
-    def refill(self, batch: ForwardBatch, sequences: list[ScheduledSequence]) -> None:
-        self._copier.copy_into(batch.buffer, _joined(self._buffer_parts(sequences, batch.shape)))
 
     def _buffer_parts(self, sequences: list[ScheduledSequence], shape: BatchShape) -> list[list[int]]:
         input_ids: list[int] = []
@@ -136,7 +151,7 @@ class BatchBuilder:
         cu_seqlens_q = [shape.num_decode_tokens]
         snapshots: list[int] = []
         for sequence in sequences:
-            input_ids += sequence.token_ids + sequence.draft_token_ids
+            input_ids += sequence.token_ids
             positions += range(sequence.start, sequence.start + sequence.num_tokens)
             slots += [sequence.slot] * sequence.num_tokens
             if len(input_ids) > shape.num_decode_tokens:
@@ -156,14 +171,11 @@ class BatchBuilder:
 def _joined(parts: list[list[int]]) -> list[int]:
     values: list[int] = []
     for part in parts:
-        values += part + [0] * (-len(part) % _ALIGNED_INTS)
+        values += part + [0] * (-len(part) % ALIGNED_INTS)
     return values
 
 
 def logits_indices(sequences: list[ScheduledSequence]) -> list[int]:
     """The tokens after which one is sampled."""
-    indices: list[int] = []
-    for sequence, end in zip(sequences, accumulate(each.num_tokens for each in sequences), strict=True):
-        if sequence.samples:
-            indices += range(end - 1 - len(sequence.draft_token_ids), end)
-    return indices
+    ends = accumulate(each.num_tokens for each in sequences)
+    return [end - 1 for sequence, end in zip(sequences, ends, strict=True) if sequence.samples]

@@ -1,6 +1,5 @@
 """What the engine asks of a backend. The native one is in worker.py, and transformers' in transformers_backend.py."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 from torch import Tensor
@@ -11,11 +10,9 @@ from tplocal.core.protocol.requests import Measure
 from tplocal.core.protocol.steps import SchedulerOutput
 from tplocal.core.settings import Dtype
 from tplocal.core.worker.distributed.communicator import Communicator
+from tplocal.core.worker.model_runner import PromptLogitsHandler
 from tplocal.core.worker.sampler import Sampler
-from tplocal.core.worker.spec_decode.proposer import Proposer
-
-# Takes a slot, a position, and the logits from that position on.
-PromptLogitsHandler = Callable[[int, int, Tensor], None]
+from tplocal.core.worker.spec_decode.verifier import Verifier
 
 
 class BaseModelRunner(Protocol):
@@ -38,7 +35,7 @@ class BaseWorker(Protocol):
     async_scheduling: bool
     communicator: Communicator
     sampler: Sampler
-    proposer: Proposer
+    verifier: Verifier | None  # without one, the plan has no `draft_shapes`
 
     @property
     def runner(self) -> BaseModelRunner: ...

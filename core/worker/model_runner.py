@@ -1,6 +1,8 @@
 """Run steps on one rank: its tensor-parallel shard of its pipeline stage."""
 
+import dataclasses
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -10,14 +12,20 @@ from torch import Tensor
 from tplocal.core.protocol.config import WorkerConfig
 from tplocal.core.protocol.steps import LAST_SAMPLED, CacheUpdate, ScheduledSequence, SchedulerOutput
 from tplocal.core.spec.cache import PAGE_TOKENS, CacheKind
-from tplocal.core.worker.arena import Weights, allocate_caches
+from tplocal.core.worker.arena import Caches, Weights, allocate_caches
 from tplocal.core.worker.cuda_graphs import GraphSet, decode_shapes, prefill_shapes
 from tplocal.core.worker.distributed.communicator import Communicator
 from tplocal.core.worker.forward_batch import BatchBuilder, ForwardBatch, HostDeviceCopier, logits_indices
-from tplocal.core.worker.interface import PromptLogitsHandler
 from tplocal.core.worker.kernels.interface import Kernels
 from tplocal.core.worker.layers.base import LayerContext
 from tplocal.core.worker.layers.decoder import Decoder
+from tplocal.core.worker.spec_decode.draft_model import DraftModel, draft_worker_config
+from tplocal.core.worker.spec_decode.drafter import Drafter, DrafterContext
+from tplocal.core.worker.spec_decode.registry import DRAFTERS
+from tplocal.core.worker.state_log import StateLog
+
+# Takes a slot, a position, and the logits from that position on.
+PromptLogitsHandler = Callable[[int, int, Tensor], None]
 
 
 class ModelRunner:
@@ -30,6 +38,7 @@ class ModelRunner:
         kernels: Kernels,
         communicator: Communicator,
         copier: HostDeviceCopier,
+        draft_weights: Weights | None = None,
     ) -> None:
         self._config = config = worker_config.scheduler_config
         self._dtype = getattr(torch, worker_config.dtype)
@@ -37,14 +46,19 @@ class ModelRunner:
         self._communicator = communicator
         self._copier = copier
         device = communicator.device
-        self.caches = allocate_caches(worker_config.model, worker_config.shard, config.cache, self._dtype, device)
+        self.caches: list[Caches] = []  # the target's, and then any draft model's
+        self.state_logs: list[StateLog] = []
         context = LayerContext(weights, kernels, communicator, config.max_model_len)
-        self._decoder = Decoder(context, worker_config.model, worker_config.shard, self.caches.layers)
-        self._builder = BatchBuilder(config, copier)
-        self._last_sampled = torch.zeros(config.max_num_seqs + 1, dtype=torch.int32, device=device)  # by slot
-        self._decode_graphs = GraphSet(self._builder, self._forward_to_logits, communicator)
+        self._decoder = self._build_decoder(worker_config, context)
+        self.drafter = self._build_drafter(worker_config, context, draft_weights)
+        self._taps = worker_config.model.drafter.taps if worker_config.model.drafter else ()
+        self.builder = BatchBuilder(config, copier)
+        self.last_sampled = torch.zeros(config.max_num_seqs + 1, dtype=torch.int32, device=device)  # by slot
+        self.graph_logits = torch.empty(0)  # where every graph leaves its own
+        self._graph_hidden_states = torch.empty(0)
+        self._decode_graphs = GraphSet(self.builder, self.forward_to_logits, communicator)
         # These end before the LM head, which most of their tokens do not need.
-        self._prefill_graphs = GraphSet(self._builder, self.forward, communicator)
+        self._prefill_graphs = GraphSet(self.builder, self._forward_to_hidden_states, communicator)
         self.num_graph_replays = 0
 
     @property
@@ -56,18 +70,18 @@ class ModelRunner:
     ) -> Tensor | None:
         self.update_caches(step.cache_updates)
         all_decode = all(sequence.is_decode and sequence.samples for sequence in step.sequences)
-        if all_decode and (logits := self._decode_graphs.replay(step.sequences)) is not None:
+        num_tokens = sum(sequence.num_tokens for sequence in step.sequences)
+        if all_decode and self._decode_graphs.replay(step.sequences):
             self.num_graph_replays += 1
-            return logits
+            return self.graph_logits[:num_tokens]
 
-        hidden_states = self._prefill_graphs.replay(step.sequences)
-        if hidden_states is None:
-            batch = self._builder.build(step.sequences)
-            hidden_states = self.forward(batch, None if self._decoder.is_first_stage else self._recv(batch))
-        else:
+        hidden_states: Tensor | None
+        if self._prefill_graphs.replay(step.sequences):
             self.num_graph_replays += 1
-        if not self._decoder.is_last_stage:
-            self._communicator.send(hidden_states)
+            hidden_states = self._graph_hidden_states[:num_tokens]
+        else:
+            hidden_states = self.run_stage(self.builder.build(step.sequences))
+        if hidden_states is None:
             return None
         self._compute_prompt_logits(step.sequences, hidden_states, on_prompt_logits)
         if not (indices := logits_indices(step.sequences)):
@@ -78,51 +92,103 @@ class ModelRunner:
 
     def update_caches(self, cache_updates: dict[CacheKind, CacheUpdate]) -> None:
         for kind, update in cache_updates.items():
-            self._builder.update_block_table(kind, update.new_pages)
+            self.builder.update_block_table(kind, update.new_pages)
             for source, target in update.copies:
-                self.caches.states[target] = self.caches.states[source]
+                for caches in self.caches:
+                    caches.states[target] = caches.states[source]
+
+    def run_stage(self, batch: ForwardBatch) -> Tensor | None:
+        """Eagerly, from the previous stage to the next. The last one returns its hidden states."""
+        hidden_states = self.forward(batch, None if self._decoder.is_first_stage else self._recv(batch))
+        if self._decoder.is_last_stage:
+            return hidden_states
+        self._communicator.send(hidden_states)
+        return None
 
     def forward(self, batch: ForwardBatch, hidden_states: Tensor | None = None) -> Tensor:
         """This stage's layers. The first stage starts from the tokens, and a later one from `hidden_states`."""
-        if hidden_states is not None:
-            return self._decoder.from_previous_stage(hidden_states, batch)
-        last_sampled = self._last_sampled.index_select(0, batch.slots)
-        input_ids = torch.where(batch.input_ids == LAST_SAMPLED, last_sampled, batch.input_ids)
-        return self._decoder.from_tokens(input_ids, batch)
+        if batch.buffer is not None:
+            last_sampled = self.last_sampled.index_select(0, batch.slots)
+            input_ids = torch.where(batch.input_ids == LAST_SAMPLED, last_sampled, batch.input_ids)
+            batch = dataclasses.replace(batch, input_ids=input_ids)
+        taps: dict[int, Tensor] = {}
+        if hidden_states is None:
+            hidden_states = self._decoder.from_tokens(batch.input_ids, batch, taps)
+        else:
+            hidden_states = self._decoder.from_previous_stage(hidden_states, batch)
+        if self.drafter:
+            self.drafter.observe(batch, hidden_states, [taps[index] for index in self._taps])
+        return hidden_states
+
+    def forward_to_logits(self, batch: ForwardBatch) -> None:
+        """For a graph, into `graph_logits`."""
+        self.graph_logits[: batch.shape.num_tokens] = self.compute_logits(self.forward(batch))
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self._communicator.all_gather(self._decoder.logits(hidden_states), self._vocab_sizes)
 
     def broadcast_sampled(self, step: SchedulerOutput, token_ids: Tensor | None) -> None:
         slots = [sequence.slot for sequence in step.sequences if sequence.samples]
-        # The step after a verification waits for its result, and so names its own tokens.
-        if not slots or step.draft_token_ids:
+        if not slots:
             return
         indices = self._copier.to_device(slots, torch.int64)
         if token_ids is None:
-            token_ids = self._last_sampled.new_empty(len(slots))
+            token_ids = self.last_sampled.new_empty(len(slots))
         self._communicator.broadcast(token_ids)
-        self._last_sampled.index_copy_(0, indices, token_ids)
+        self.last_sampled.index_copy_(0, indices, token_ids)
 
-    def capture_graphs(self, draft_lengths: tuple[int, ...], on_captured: Callable[[], None]) -> None:
+    def capture_graphs(self, pool: tuple[int, int], on_captured: Callable[[], None]) -> None:
         """Only for a single stage."""
-        pool = torch.cuda.graph_pool_handle()
-        self._prefill_graphs.capture(prefill_shapes(self._config), pool, on_captured)
-        self._decode_graphs.capture(decode_shapes(self._config, draft_lengths), pool, on_captured)
+        model, config = self._decoder.model, self._config
+        empty = partial(torch.empty, dtype=self._dtype, device=self._communicator.device)
+        self.graph_logits = empty(config.max_num_logits, model.vocab_size)
+        self._graph_hidden_states = empty(max(config.prefill_graph_sizes, default=0), model.hidden_size)
+        self._prefill_graphs.capture(prefill_shapes(config), pool, on_captured)
+        self._decode_graphs.capture(decode_shapes(config), pool, on_captured)
 
     def dummy_step(self, num_tokens: int, num_seqs: int = 1) -> SchedulerOutput:
         """Decodes and one prefill, which touch no real sequence."""
-        decodes = [self._builder.padding()] * (num_seqs - 1)
-        prefill = self._builder.padding(min(num_tokens - len(decodes), self._config.max_model_len))
+        decodes = [self.builder.padding()] * (num_seqs - 1)
+        prefill = self.builder.padding(min(num_tokens - len(decodes), self._config.max_model_len))
         return SchedulerOutput([*decodes, prefill])
 
     def probe_hidden_states(self) -> Tensor:
         """Of a fixed prompt that fits the padding page. Only for a single stage."""
-        prompt = replace(self._builder.padding(), token_ids=list(range(min(PAGE_TOKENS, self._config.max_model_len))))
-        return self.forward(self._builder.build([prompt]))
+        prompt = replace(self.builder.padding(), token_ids=list(range(min(PAGE_TOKENS, self._config.max_model_len))))
+        return self.forward(self.builder.build([prompt]))
 
-    def _forward_to_logits(self, batch: ForwardBatch) -> Tensor:
-        return self.compute_logits(self.forward(batch))
+    def _build_decoder(self, config: WorkerConfig, context: LayerContext) -> Decoder:
+        model, shard = config.model, config.shard
+        caches = allocate_caches(model, shard, self._config.cache, self._dtype, self._communicator.device)
+        self.caches.append(caches)
+        if model.recurrent and self._config.draft_shapes:
+            self.state_logs.append(StateLog(model, shard, caches, self._config.max_verify_tokens, context.kernels))
+        return Decoder(context, model, shard, caches.layers)
+
+    def _build_drafter(self, config: WorkerConfig, context: LayerContext, weights: Weights | None) -> Drafter | None:
+        """`weights` are a draft model's."""
+        model = config.model
+        if model.drafter:
+            parts = DrafterContext(
+                layer_context=context,
+                model=model,
+                shard=config.shard,
+                caches=self.caches[0],
+                num_slots=self._config.max_num_seqs + 1,
+                embed=self._decoder.embedding,
+                logits=self.compute_logits,
+            )
+            return DRAFTERS[model.drafter.kind](parts)
+        if not self._config.has_drafter:
+            return None
+        decoder = None
+        if config.draft and weights:
+            alone = LayerContext(weights, context.kernels, Communicator(self._copier.device), context.max_model_len)
+            decoder = self._build_decoder(draft_worker_config(config, config.draft), alone)
+        return DraftModel(decoder, model.vocab_size, self._communicator)
+
+    def _forward_to_hidden_states(self, batch: ForwardBatch) -> None:
+        self._graph_hidden_states[: batch.shape.num_tokens] = self.forward(batch)
 
     def _recv(self, batch: ForwardBatch) -> Tensor:
         shape = (len(batch.input_ids), self._decoder.stage_width)

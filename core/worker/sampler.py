@@ -5,7 +5,6 @@ request gets the same noise whatever it is batched with, however often it is pre
 """
 
 import hashlib
-from collections import abc
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +21,7 @@ from tplocal.core.worker.kernels.interface import Kernels, SampleParams
 _IN_PROMPT, _GENERATED = 1, 2
 # Up to this top-k, ranking a whole batch at once takes little memory.
 _SMALL_TOP_K = 1024
+_GREEDY = SampleParams(temperature=0, top_k=0, top_p=1, min_p=0, first_key=0, second_key=0)
 
 
 @dataclass(frozen=True)
@@ -61,19 +61,23 @@ class SamplingRow:
         masked = self.grammar_bitmask or self.suppressed_tokens
         return bool(masked or sampling.penalised or sampling.logit_bias or sampling.top_k > _SMALL_TOP_K)
 
-    def kernel_params(self, vocab_size: int) -> SampleParams:
-        sampling = self.sampling_params
-        if sampling.greedy:
-            return SampleParams(temperature=0, top_k=0, top_p=1, min_p=0, first_key=0, second_key=0)
-        digest = hashlib.blake2b(f"{self.seed} {self.position}".encode(), digest_size=6).digest()
-        return SampleParams(
-            temperature=sampling.temperature,
-            top_k=sampling.top_k if 0 < sampling.top_k < vocab_size else 0,
-            top_p=sampling.top_p,
-            min_p=sampling.min_p,
-            first_key=int.from_bytes(digest[:3]),
-            second_key=int.from_bytes(digest[3:]),
-        )
+
+def kernel_params(sampling: SamplingParams, seed: int, position: int, vocab_size: int) -> SampleParams:
+    if sampling.greedy:
+        return _GREEDY
+    digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=6).digest()
+    return SampleParams(
+        temperature=sampling.temperature,
+        top_k=_top_k(sampling, vocab_size),
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        first_key=int.from_bytes(digest[:3]),
+        second_key=int.from_bytes(digest[3:]),
+    )
+
+
+def _top_k(sampling: SamplingParams, vocab_size: int) -> int:
+    return sampling.top_k if 0 < sampling.top_k < vocab_size and not sampling.greedy else 0
 
 
 class Sampler:
@@ -92,26 +96,48 @@ class Sampler:
         counts.index_fill_(0, history[:num_prompt_tokens], _IN_PROMPT)
         counts.index_add_(0, generated, torch.full_like(generated, _GENERATED, dtype=torch.int32))
 
-    def sample(self, logits: Tensor, rows: list[SamplingRow], draft_token_ids: abc.Sequence[int] = ()) -> Tensor:
-        """One int32 token id for each row.
+    def sample(self, logits: Tensor, rows: list[SamplingRow]) -> Tensor:
+        """One int32 token id for each row, which its slot's penalties then count."""
+        params = [kernel_params(row.sampling_params, row.seed, row.position, logits.shape[1]) for row in rows]
+        token_ids = self.sample_round(logits, rows, self.copier.to_device(params, torch.float32), None)
+        self.count(rows, token_ids)
+        return token_ids
 
-        With draft tokens, the rows are one sequence's, no more than `SAMPLING_ROWS`, and row i follows i of them.
+    def sample_round(
+        self, logits: Tensor, rows: list[SamplingRow], params: Tensor, draft_token_ids: Tensor | None
+    ) -> Tensor:
+        """With `draft_token_ids` [sequences, K], each sequence has K + 1 rows, and its row i follows i of them.
+
+        `params` has each row's `SampleParams`, since only the device may know its position.
         """
         logits = self._without_padding(logits, rows)
         if not any(row.needs_processing for row in rows):
-            return self.sample_unprocessed(logits, rows)
+            return self._filter_and_sample(logits, rows, params)
+        width = 1 if draft_token_ids is None else 1 + draft_token_ids.shape[1]
+        part_seqs = SAMPLING_ROWS // width
         parts = []
-        for first in range(0, len(rows), SAMPLING_ROWS):
-            part = slice(first, first + SAMPLING_ROWS)
-            parts.append(self._process_and_sample(logits[part], rows[part], draft_token_ids))
+        for first in range(0, len(rows) // width, part_seqs):
+            part = slice(first * width, (first + part_seqs) * width)
+            own = logits[part].to(torch.float32, copy=True)
+            if any(row.sampling_params.penalised for row in rows[part]):
+                drafts = None if draft_token_ids is None else draft_token_ids[first : first + part_seqs]
+                own = self._apply_penalties(own, self._counts(rows[part], drafts), rows[part])
+            # A copy is aligned, whereas the kernel would be compiled again for a slice that is not.
+            own_params = params[part].clone() if first else params[part]
+            parts.append(self._filter_and_sample(self._apply_bias_and_masks(own, rows[part]), rows[part], own_params))
         return torch.cat(parts)
 
-    def sample_unprocessed(self, logits: Tensor, rows: list[SamplingRow]) -> Tensor:
+    def count(self, rows: list[SamplingRow], token_ids: Tensor) -> None:
+        """For the penalties. A negative id is no token."""
+        if any(row.sampling_params.penalised for row in rows):
+            row_starts = self.copier.to_device([row.slot * self._token_counts.shape[1] for row in rows], torch.int64)
+            added = (token_ids >= 0).int() * _GENERATED
+            self._token_counts.view(-1).index_add_(0, row_starts + token_ids.clamp(min=0), added)
+
+    def _filter_and_sample(self, logits: Tensor, rows: list[SamplingRow], params: Tensor) -> Tensor:
         """Temperature, top-k, top-p and min-p alone."""
-        params = [row.kernel_params(logits.shape[1]) for row in rows]
-        max_top_k = max(each.top_k for each in params)
-        top_logits = logits.topk(max_top_k).values if max_top_k else logits
-        return self._kernels.sample(logits, self.copier.to_device(params, torch.float32), top_logits)
+        max_top_k = max(_top_k(row.sampling_params, logits.shape[1]) for row in rows)
+        return self._kernels.sample(logits, params, logits.topk(max_top_k).values if max_top_k else logits)
 
     def _without_padding(self, logits: Tensor, rows: list[SamplingRow]) -> Tensor:
         """Masked and not sliced, so that the kernel keeps the shape that the warm-up compiled it for."""
@@ -122,23 +148,16 @@ class Sampler:
         logits[:, self.tokenizer_size :] = -torch.inf
         return logits
 
-    def _process_and_sample(
-        self, logits: Tensor, rows: list[SamplingRow], draft_token_ids: abc.Sequence[int]
-    ) -> Tensor:
-        logits = logits.to(torch.float32, copy=True)
-        if not any(row.sampling_params.penalised for row in rows):
-            return self.sample_unprocessed(self._apply_bias_and_masks(logits, rows), rows)
-        slots = self.copier.to_device([row.slot for row in rows], torch.int64)
-        counts = self._token_counts.index_select(0, slots)
-        for index, draft_token_id in enumerate(draft_token_ids):
-            counts[index + 1 :, draft_token_id] += _GENERATED
-        logits = self._apply_penalties(logits, counts, rows)
-        token_ids = self.sample_unprocessed(self._apply_bias_and_masks(logits, rows), rows)
-        added = torch.full_like(token_ids, _GENERATED)
-        if draft_token_ids:  # a token counts only if every draft token before it was accepted
-            added[1:] *= (token_ids[:-1] == self.copier.to_device(draft_token_ids)).cumprod(0, dtype=torch.int32)
-        self._token_counts.view(-1).index_add_(0, slots * logits.shape[1] + token_ids.clamp(min=0), added)
-        return token_ids
+    def _counts(self, rows: list[SamplingRow], draft_token_ids: Tensor | None) -> Tensor:
+        """For each row, as they would be if the draft tokens before it were accepted."""
+        counts = self._token_counts.index_select(0, self.copier.to_device([row.slot for row in rows], torch.int64))
+        if draft_token_ids is not None:
+            num_seqs, length = draft_token_ids.shape
+            earlier = counts.new_full((num_seqs, 1 + length, length), _GENERATED).tril_(-1)
+            counts.view(num_seqs, 1 + length, -1).scatter_add_(
+                2, draft_token_ids.long()[:, None].expand_as(earlier), earlier
+            )
+        return counts
 
     def _apply_penalties(self, logits: Tensor, counts: Tensor, rows: list[SamplingRow]) -> Tensor:
         """The repetition penalty counts the prompt, as in transformers; the others do not, as at OpenAI."""

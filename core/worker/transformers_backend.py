@@ -26,11 +26,11 @@ from tplocal.core.settings import Dtype
 from tplocal.core.spec.limits import TRANSFORMERS_CHUNK_TOKENS
 from tplocal.core.worker.distributed.communicator import Communicator
 from tplocal.core.worker.forward_batch import HostDeviceCopier
-from tplocal.core.worker.interface import PromptLogitsHandler
 from tplocal.core.worker.kernels import reference
+from tplocal.core.worker.model_runner import PromptLogitsHandler
 from tplocal.core.worker.preflight import check_card
 from tplocal.core.worker.sampler import Sampler
-from tplocal.core.worker.spec_decode.proposer import NgramProposer, Proposer
+from tplocal.core.worker.spec_decode.verifier import Verifier
 
 _HEARTBEAT_SECONDS = 1.0
 _BUSY_PAGE_FAULTS = 64
@@ -134,7 +134,7 @@ class TransformersWorker:
         self.scheduler_config = worker_config.scheduler_config
         self.dtype: Dtype = worker_config.dtype
         self.async_scheduling = False
-        self.proposer: Proposer = NgramProposer()  # never asked, since the plan has no draft lengths
+        self.verifier: Verifier | None = None
         torch.set_grad_enabled(False)
         torch.set_num_threads(worker_config.threads)
         report(Progress("checking"))

@@ -25,14 +25,15 @@ from tplocal.core.worker.loader.load import load_weights
 from tplocal.core.worker.model_runner import ModelRunner
 from tplocal.core.worker.preflight import open_device, rounding_identity
 from tplocal.core.worker.sampler import PendingLogprobs, Sampler, SamplingRow
-from tplocal.core.worker.spec_decode.draft_model import DraftModelProposer, draft_worker_config
-from tplocal.core.worker.spec_decode.proposer import NgramProposer, Proposer
+from tplocal.core.worker.spec_decode.draft_model import draft_worker_config
+from tplocal.core.worker.spec_decode.verifier import Verifier
 
 _PROGRESS_SECONDS = 0.1
 # Between them, these meet each tiling of the matmuls, with and without split-K.
 _WARM_UP_PREFILLS = (768, 192, 96, 48, 24, 12, 2, 1)
 # The same for a quantised LM head, which has a row for each sequence.
 _WARM_UP_BATCH_SIZES = (2, 12, 24)
+_EVERY_FEATURE = SamplingParams(top_k=2, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1})
 
 
 class Worker:
@@ -71,25 +72,20 @@ class Worker:
 
         report(Progress("loading"))
         self._weights = self._load(config)
-        draft_config = draft_worker_config(config, config.draft) if config.draft else None
-        draft_weights = self._load(draft_config) if draft_config else None
+        draft_weights = self._load(draft_worker_config(config, config.draft)) if config.draft else None
 
         report(Progress("warming up"))
         self._release_cached_memory()
         copier = HostDeviceCopier(device, config.pinned_memory)
-        self.runner = ModelRunner(config, self._weights, kernels, self.communicator, copier)
+        self.runner = ModelRunner(config, self._weights, kernels, self.communicator, copier, draft_weights)
         num_slots = self.scheduler_config.max_num_seqs if config.rank == 0 else 0
         self.sampler = Sampler(num_slots, config.model.vocab_size, copier, kernels)
-        self._draft_model = None
-        if draft_config and draft_weights:
-            draft_runner = ModelRunner(draft_config, draft_weights, kernels, Communicator(device), copier)
-            self._draft_model = DraftModelProposer(config, draft_runner, self.sampler, self.communicator)
-        self.proposer: Proposer = self._draft_model or NgramProposer()
+        self.verifier: Verifier | None = None
+        if self.scheduler_config.draft_shapes:
+            self.verifier = Verifier(config, self.runner, kernels, self.communicator, copier)
         self._host_cache = None
         if config.host_cache_fd is not None:
-            runners = [self.runner, self._draft_model.runner] if self._draft_model else [self.runner]
-            caches = [runner.caches for runner in runners]
-            self._host_cache = HostCache(config.host_cache_fd, self.scheduler_config.cache, caches, copier)
+            self._host_cache = HostCache(config.host_cache_fd, self.scheduler_config.cache, self.runner.caches, copier)
         if device.type == "cuda":
             with naming_failed_kernel():
                 self._warm_up(capture_graphs=not eager)
@@ -97,7 +93,7 @@ class Worker:
         report(
             WorkerFacts(
                 kernels="reference" if kernels is reference else "gpu",
-                num_cuda_graphs=self.runner.num_graphs,
+                num_cuda_graphs=self.runner.num_graphs + (self.verifier.num_graphs if self.verifier else 0),
                 homogeneous=self.communicator.homogeneous,
                 all_reduce_seconds=all_reduce_seconds,
             )
@@ -142,61 +138,71 @@ class Worker:
         """Run steps of every class of size, so that no kernel is first compiled in a request."""
         config = self.scheduler_config
         steps = self._dummy_steps()
-        captures = [(self.runner, config.draft_lengths)] if capture_graphs else []
-        if capture_graphs and self._draft_model:
-            captures.append((self._draft_model.runner, ()))
-        total = len(steps) + sum(config.num_cuda_graphs + len(lengths) for _, lengths in captures)
+        rounds = self.verifier.dummy_steps() if self.verifier else []
+        total = len(steps) + len(rounds) + (config.num_cuda_graphs + len(rounds) if capture_graphs else 0)
         done = count(1)
 
         def advance() -> None:
             self._report(Progress("warming up", next(done), total))
 
-        for runner, draft_lengths in captures:
-            runner.capture_graphs(draft_lengths, advance)
+        if capture_graphs:
+            pool = torch.cuda.graph_pool_handle()
+            self.runner.capture_graphs(pool, advance)
+            if self.verifier:
+                self.verifier.capture_graphs(pool, advance)
         # torch's allocator keeps this block and carves every activation from it, so working memory is
         # taken once, now, and does not grow with each new shape.
         self._release_cached_memory()
         torch.empty(self._config.scratch_bytes, dtype=torch.uint8, device=self.communicator.device)
-        for step, sampling, num_draft_tokens in steps:
-            self._dummy_run(step, sampling, num_draft_tokens)
+        for step, sampling in steps:
+            self._dummy_run(step, sampling)
+            advance()
+        for step in rounds:
+            self._dummy_round(step)
             advance()
         if self._host_cache:
             self._host_cache.warm_up()
         self.runner.num_graph_replays = 0
 
-    def _dummy_steps(self) -> list[tuple[SchedulerOutput, SamplingParams, int]]:
-        """Each with how to sample, and its number of draft tokens."""
+    def _dummy_steps(self) -> list[tuple[SchedulerOutput, SamplingParams]]:
+        """Each with how to sample."""
         config = self.scheduler_config
         dummy_step = self.runner.dummy_step
         max_tokens = config.max_num_batched_tokens
-        every_feature = SamplingParams(top_k=2, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1})
         batch_sizes = sorted({min(size, config.max_num_seqs) for size in _WARM_UP_BATCH_SIZES})
         return [
-            (dummy_step(max_tokens, config.max_num_seqs), every_feature, 0),
-            (dummy_step(max_tokens), SamplingParams(temperature=0), 0),
-            *((dummy_step(min(size, max_tokens)), SamplingParams(), 0) for size in _WARM_UP_PREFILLS),
-            *((dummy_step(size, size), SamplingParams(), 0) for size in batch_sizes),
-            *((dummy_step(1), every_feature, length) for length in config.draft_lengths),
+            (dummy_step(max_tokens, config.max_num_seqs), _EVERY_FEATURE),
+            (dummy_step(max_tokens), SamplingParams(temperature=0)),
+            *((dummy_step(min(size, max_tokens)), SamplingParams()) for size in _WARM_UP_PREFILLS),
+            *((dummy_step(size, size), SamplingParams()) for size in batch_sizes),
         ]
 
-    def _dummy_run(self, step: SchedulerOutput, sampling: SamplingParams, num_draft_tokens: int) -> None:
+    def _dummy_row(self, sampling: SamplingParams) -> SamplingRow:
         bitmask = b"\xff" * self._config.model.vocab_size if sampling.penalised else None
-        row = SamplingRow(sampling, slot=0, seed=0, position=0, grammar_bitmask=bitmask)
-        if num_draft_tokens:
-            if self._draft_model:
-                self._draft_model.sample_draft_tokens(step, row, num_draft_tokens)
-            step = step.with_draft_tokens([0] * num_draft_tokens)
+        return SamplingRow(sampling, slot=0, seed=0, position=0, grammar_bitmask=bitmask)
+
+    def _dummy_run(self, step: SchedulerOutput, sampling: SamplingParams) -> None:
         logits = self.runner.execute_model(step)
         token_ids = None
         if logits is not None and self._config.rank == 0:
             self.sampler.reset_slot(0, [0, 0], 1)
             for num_rows in (1, len(logits)):  # torch's top-k has other kernels for one row than for several
-                token_ids = self.sampler.sample(
-                    logits[:num_rows], [row] * num_rows, step.draft_token_ids[: num_rows - 1]
-                )
+                token_ids = self.sampler.sample(logits[:num_rows], [self._dummy_row(sampling)] * num_rows)
                 PendingLogprobs(logits[:num_rows], token_ids, 1, self.sampler.copier)
         del logits
         self.runner.broadcast_sampled(step, token_ids)
-        if not num_draft_tokens:
-            self.proposer.observe(step, token_ids)
+        self.communicator.synchronize()
+
+    def _dummy_round(self, step: SchedulerOutput) -> None:
+        assert self.verifier
+        buffers = self.verifier.propose(step)
+        logits = self.verifier.verify(buffers)
+        sampled = None
+        if logits is not None and self._config.rank == 0:
+            tensors = buffers.tensors
+            rows = [self._dummy_row(_EVERY_FEATURE)] * len(logits)
+            params = tensors.sample_params.flatten(0, 1)
+            sampled = self.sampler.sample_round(logits, rows, params, tensors.input_ids[:, 1:])
+        del logits
+        self.verifier.commit(buffers, sampled)
         self.communicator.synchronize()

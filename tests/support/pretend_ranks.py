@@ -2,12 +2,10 @@
 
 from collections import defaultdict, deque
 
-from msgspec.structs import replace
-
 from tplocal.core.protocol.reports import SampledToken
 from tplocal.core.protocol.requests import Request
 from tplocal.core.protocol.sampling_params import SamplingParams
-from tplocal.core.protocol.steps import LAST_SAMPLED
+from tplocal.core.protocol.steps import LAST_SAMPLED, ScheduledSequence
 from tplocal.core.scheduler.scheduler import Scheduler
 from tplocal.core.spec.cache import PADDING_PAGE, PAGE_TOKENS, CacheConfig, CacheGroup
 
@@ -42,10 +40,11 @@ class PretendPages:
 class PretendRanks:
     """The window and the recurrent state, if there are any, must agree with the whole history."""
 
-    def __init__(self, cache):
+    def __init__(self, cache, lookahead=0):
+        self._lookahead = lookahead
         self.window_group, self.state_group = cache.group("window"), cache.group("state")
         self.paged = {group.kind: PretendPages() for group in cache.groups if group.kind != "state"}
-        self.states, self.slot_states, self.last_sampled = {}, {}, {}
+        self.states, self.slot_states, self.last_sampled, self.last_accepted = {}, {}, {}, {}
         self.host, self._stores, self.num_loads = {}, deque(), 0
 
     def transfer(self, command):
@@ -82,7 +81,7 @@ class PretendRanks:
             self.paged[kind].cells |= {(page, at): token for at, token in enumerate(tokens)}
 
     def run(self, batch):
-        """The sampled tokens, and the draft tokens."""
+        """The new tokens of each sequence that samples."""
         self.transfer(batch.loads)
         for kind, update in batch.scheduler_output.cache_updates.items():
             if kind == "state":
@@ -91,9 +90,11 @@ class PretendRanks:
                 self.paged[kind].table |= {(slot, index): page for slot, index, page in update.new_pages}
             for source, target in update.copies:
                 self.states[target] = self.states[source]
-        if batch.num_draft_tokens:
-            return self._verify(*batch.scheduler_output.sequences, batch.num_draft_tokens)
-        return self._forward(batch.scheduler_output.sequences), []
+        step = batch.scheduler_output
+        if step.round:
+            pairs = zip(step.sequences, step.round.requests, strict=True)
+            return [self._round(*pair, step.round.num_draft_tokens) for pair in pairs]
+        return [[token] for token in self._forward(step.sequences)]
 
     def _forward(self, sequences):
         for sequence in sequences:
@@ -112,21 +113,24 @@ class PretendRanks:
                 sampled.append(SampledToken(self.last_sampled[sequence.slot]))
         return sampled
 
-    def _verify(self, sequence, num_draft_tokens):
-        """With a draft model that is right two times in three."""
-        slot, tokens, sampled = sequence.slot, list(sequence.token_ids), []
-        history, own = self.paged["full"].read(slot, 0, sequence.start), self.slot_states.get(slot)
-        for index in range(1, 1 + num_draft_tokens):
-            right = next_token(history + tokens)
-            tokens.append(right + (hash((right, sequence.start, index)) % 3 == 0))
-        for index, token in enumerate(tokens):
-            if index and own:
-                page = self.state_group.num_pages + index - 1
-                self.states[page], self.slot_states[slot] = self.states[self.slot_states[slot]], page
-            sampled += self._forward([replace(sequence, start=sequence.start + index, token_ids=[token])])
-        self.slot_states[slot] = own
-        del self.last_sampled[slot]
-        return sampled, tokens[1:]
+    def _round(self, sequence, request, num_draft_tokens):
+        """With a drafter that is right four times in five, and that scribbles on all the positions it may."""
+        slot, [token] = sequence.slot, sequence.token_ids
+        start = sequence.start + (self.last_accepted[slot] if request.num_unverified else 0)
+        assert start - sequence.start <= request.num_unverified
+        for position in range(start, start + max(1 + num_draft_tokens, self._lookahead)):
+            for pages in self.paged.values():
+                pages.cells[pages.place(slot, position)] = None
+        token, sampled = self.last_sampled[slot] if token == LAST_SAMPLED else token, []
+        for position in range(start, start + 1 + num_draft_tokens):
+            if position % PAGE_TOKENS == 0 and request.snapshot_page != PADDING_PAGE:
+                self.states[request.snapshot_page] = self.states[self.slot_states[slot]]
+            sampled += self._forward([ScheduledSequence(slot, position, [token], True)])
+            stops = {token, token := sampled[-1].token} & {*request.stop_tokens}
+            if stops or position >= request.last_position or hash((token, position)) % 5 == 0:
+                break
+        self.last_accepted[slot] = len(sampled) - 1
+        return sampled
 
     def _write(self, sequence):
         slot = sequence.slot
@@ -159,7 +163,7 @@ class PretendEngine:
     """The engine's loop. A step takes a unit of time, and one more for each `tokens_per_unit`."""
 
     def __init__(self, config, overlapped=False, ranks=None, tokens_per_unit=16):
-        self.scheduler, self.ranks = Scheduler(config), ranks or PretendRanks(config.cache)
+        self.scheduler, self.ranks = Scheduler(config), ranks or PretendRanks(config.cache, config.draft_lookahead)
         self.scheduler.set_host_index({})
         self.answers, self.cached = defaultdict(list), {}
         self._overlapped, self._tokens_per_unit, self._in_flight = overlapped, tokens_per_unit, None
@@ -176,7 +180,7 @@ class PretendEngine:
         """Returns the batch that it scheduled, if any."""
         self.ranks.transfer(self.scheduler.take_stores())
         batch = self.scheduler.schedule()
-        queued = batch and (batch, *self.ranks.run(batch), self.seconds(batch))
+        queued = batch and (batch, self.ranks.run(batch), self.seconds(batch))
         finished, self._in_flight = (self._in_flight, queued) if self._overlapped else (queued, None)
         for output in self.scheduler.record(*finished) if finished else []:
             self.answers[output.id].append(output.sampled.token)
@@ -198,4 +202,4 @@ class NinesRanks:
         pass
 
     def run(self, batch):
-        return [SampledToken(9)] * len(batch.sampling_seqs), []
+        return [[SampledToken(9)]] * len(batch.sampling_seqs)

@@ -25,9 +25,11 @@ from tplocal.core.worker.distributed.communicator import Communicator
 from tplocal.core.worker.forward_batch import HostDeviceCopier
 from tplocal.core.worker.host_cache import HostCache
 from tplocal.core.worker.kernels import gpu, reference
+from tplocal.core.worker.kernels.round_tensors import NO_TOKEN
 from tplocal.core.worker.loader.load import load_weights
 from tplocal.core.worker.model_runner import ModelRunner
-from tplocal.core.worker.spec_decode.proposer import NgramProposer
+from tplocal.core.worker.spec_decode.draft_model import draft_worker_config
+from tplocal.core.worker.spec_decode.verifier import Verifier
 
 
 class _Threads(Communicator):
@@ -54,28 +56,43 @@ class _Threads(Communicator):
     def all_gather(self, x, widths):
         return self._exchange(x, lambda parts: torch.cat(parts, dim=1))
 
+    def broadcast(self, x):
+        x.copy_(self._exchange(x, lambda parts: parts[0].clone()))
+
 
 def cpu_plan(folder, **options):
     settings = parse_settings({"gpus": "cpu", "context": 512, "dtype": "float32", "host_cache": "off", **options})
-    return make_plan(resolve(str(folder)), discover(), settings)
+    return make_plan(resolve(str(folder), settings.used_draft), discover(), settings)
 
 
 def loaded(plan, rank, device="cpu"):
     worker_config = worker_config_of(plan, rank, -1, [])
-    weights = allocate_weights(
-        worker_config.model, worker_config.shard, getattr(torch, plan.dtype), torch.device(device)
-    )
-    load_weights(worker_config, weights, lambda done, total: None)
-    return worker_config, weights
+    return worker_config, _weights(worker_config, device)
 
 
-def with_drafts(batch, proposer):
-    """The step, as the engine runs it."""
-    if not batch.num_draft_tokens:
-        return batch.scheduler_output
-    return batch.scheduler_output.with_draft_tokens(
-        proposer.propose(batch.scheduler_output, batch.sampling_seqs[0], batch.num_draft_tokens)
-    )
+def _weights(config, device):
+    weights = allocate_weights(config.model, config.shard, getattr(torch, config.dtype), torch.device(device))
+    load_weights(config, weights, lambda done, total: None)
+    return weights
+
+
+class _Recording:
+    """A drafter that notes the logits from which each of its drafts is sampled."""
+
+    def __init__(self, drafter, draft_logits):
+        self._drafter, self._draft_logits = drafter, draft_logits
+        self.observe, self.update_vocab = drafter.observe, drafter.update_vocab
+
+    def propose(self, batch):
+        draft_logits = self._draft_logits
+
+        class Recorded(type(batch)):
+            def sample(self, logits, index, token_ids=None):
+                rows = zip(self.positions[0].tolist(), logits.float().cpu().clone(), strict=True)
+                draft_logits.extend((position, index, row) for position, row in rows if position)
+                return super().sample(logits, index, token_ids)
+
+        return self._drafter.propose(Recorded(**vars(batch)))
 
 
 class _Answer:
@@ -96,18 +113,23 @@ class ThreadedModel:
         device, tp = torch.device(device), plan.parallel.tp
         self._meeting, self._turn, parts = threading.Barrier(tp), threading.Lock(), [None] * tp
         copier = HostDeviceCopier(device, pinned_memory=device.type == "cuda")
-        self.proposer = NgramProposer()
-        self.scheduler, self._answers, self._runners = Scheduler(plan.parallel.scheduler_config), [], []
+        self.scheduler, self._answers = Scheduler(plan.parallel.scheduler_config), []
+        self._runners, self._verifiers = [], []
+        self.draft_logits = []  # of rank 0: the newest token's position, which draft after it, and its logits
         for rank in range(tp):
-            worker_config, weights = loaded(plan, rank, device)
+            config, weights = loaded(plan, rank, device)
             group = _Threads(rank, device, self._meeting, parts, self._turn)
             kernels = gpu if device.type == "cuda" else reference
-            self._runners.append(ModelRunner(worker_config, weights, kernels, group, copier))
+            draft_weights = config.draft and _weights(draft_worker_config(config, config.draft), device)
+            self._runners.append(runner := ModelRunner(config, weights, kernels, group, copier, draft_weights))
+            self._verifiers.append(Verifier(config, runner, kernels, group, copier))
+            if runner.drafter and not rank:
+                runner.drafter = _Recording(runner.drafter, self.draft_logits)
         self.host_fds = [os.memfd_create("test") for _ in range(tp if plan.parallel.host_cache_bytes else 0)]
         self._host_caches = []
         for fd, runner in zip(self.host_fds, self._runners, strict=False):
             weakref.finalize(self, os.close, fd)
-            self._host_caches.append(HostCache(fd, plan.parallel.scheduler_config.cache, [runner.caches], copier))
+            self._host_caches.append(HostCache(fd, plan.parallel.scheduler_config.cache, runner.caches, copier))
             self.scheduler.set_host_index({})
 
     def _transfer(self, command):
@@ -118,11 +140,13 @@ class ThreadedModel:
         self._transfer(self.scheduler.take_stores())
         self.scheduler.evict_prefixes()
 
-    def run(self, step, score=None):
-        def on(runner):
+    def _on_each_rank(self, work):
+        """Returns rank 0's result."""
+
+        def on(rank):
             with self._turn, torch.no_grad():
                 try:
-                    return runner.execute_model(step, score if runner is self._runners[0] else None)
+                    return work(rank)
                 except threading.BrokenBarrierError:
                     return None
                 except BaseException:
@@ -130,11 +154,28 @@ class ThreadedModel:
                     raise
 
         with ThreadPoolExecutor(len(self._runners)) as pool:
-            first, *_ = pool.map(on, self._runners)
+            first, *_ = pool.map(on, range(len(self._runners)))
         return first
 
-    def complete(self, prompt, max_tokens, **unused):
-        self.scheduler.add_request(Request(len(self._answers), prompt, SamplingParams(), 0, max_tokens, frozenset()))
+    def run(self, step, score=None):
+        return self._on_each_rank(lambda rank: self._runners[rank].execute_model(step, None if rank else score))
+
+    def _run_round(self, step):
+        """The logits, and the tokens that are kept, both by sequence."""
+
+        def work(rank):
+            verifier = self._verifiers[rank]
+            logits = verifier.verify(buffers := verifier.propose(step))
+            kept = verifier.commit(buffers, None if rank else logits.argmax(1).int())
+            return logits.unflatten(0, kept.shape), kept
+
+        logits, kept = self._on_each_rank(work)
+        return logits[: len(step.sequences)], kept[: len(step.sequences)]
+
+    def complete(self, prompt, max_tokens, fixed_num_draft_tokens=0, **unused):
+        request = Request(len(self._answers), prompt, SamplingParams(temperature=0), 0, max_tokens, frozenset())
+        request.fixed_num_draft_tokens = fixed_num_draft_tokens
+        self.scheduler.add_request(request)
         self._answers.append(_Answer(self._advance))
         return self._answers[-1]
 
@@ -142,11 +183,16 @@ class ThreadedModel:
         self._transfer(self.scheduler.take_stores())
         batch = self.scheduler.schedule()
         self._transfer(batch.loads)
-        step = with_drafts(batch, self.proposer)
-        logits = self.run(step)
-        rows = [] if logits is None else logits.float().log_softmax(1).cpu()
-        outputs = self.scheduler.record(batch, [SampledToken(int(row.argmax())) for row in rows], step.draft_token_ids)
-        for output, row in zip(outputs, rows, strict=not step.draft_token_ids):
+        if batch.scheduler_output.round:
+            logits, kept = self._run_round(batch.scheduler_output)
+        elif (logits := self.run(batch.scheduler_output)) is None:
+            self.scheduler.record(batch, [])
+            return
+        else:
+            logits, kept = logits[:, None], logits.argmax(1)[:, None]
+        sampled = [[SampledToken(token) for token in row if token != NO_TOKEN] for row in kept.tolist()]
+        rows = logits[kept != NO_TOKEN].float().log_softmax(1).cpu()
+        for output, row in zip(self.scheduler.record(batch, sampled), rows, strict=True):
             answer = self._answers[output.id]
             answer.tokens.append(output.sampled.token)
             answer.logprobs.append(row.tolist())

@@ -20,12 +20,15 @@ from tplocal.core.worker.kernels.triton.kv_cache import rope_and_cache
 from tplocal.core.worker.kernels.triton.matmul import gated_linear, linear
 from tplocal.core.worker.kernels.triton.moe import fused_experts
 from tplocal.core.worker.kernels.triton.pointwise import activate, fused_add_norm
+from tplocal.core.worker.kernels.triton.rounds import accept_drafts, begin_round
 from tplocal.core.worker.kernels.triton.routing import route
 from tplocal.core.worker.kernels.triton.sampling import sample
 
 __all__ = [
+    "accept_drafts",
     "activate",
     "attend",
+    "begin_round",
     "commit_states",
     "delta_net",
     "fused_add_norm",

@@ -9,6 +9,7 @@ from torch import Tensor
 from tplocal.core.spec.activation import Activation
 from tplocal.core.spec.quant import CODE_BITS, QuantDtype
 from tplocal.core.worker.kernels.metadata import AttentionMetadata
+from tplocal.core.worker.kernels.round_tensors import RoundTensors
 
 # The epsilon of the L2 norm on DeltaNet's queries and keys.
 L2_NORM_EPS = 1e-6
@@ -263,6 +264,19 @@ class Kernels(Protocol):
         With `token_ids`, which are clamped, `embeddings` is the whole table. Without `stored`, a token takes its own
         row of `hidden_states`. With it, a token takes the state of the position before its own: from `hidden_states`
         if that token is in the step, and zeros at position 0.
+        """
+
+    def begin_round(self, tensors: RoundTensors) -> None:
+        """Lay out each sequence from its true position: its newest token, then the lookup's, and their parameters.
+
+        Where the drafter runs, a lookup that did not predict the newest token gives way to NO_TOKEN.
+        """
+
+    def accept_drafts(self, tensors: RoundTensors) -> None:
+        """Count each sequence's leading draft tokens that equal the token sampled before them.
+
+        The count ends before a stop token, before `last_position` is passed, and before a draft after which NO_TOKEN
+        was sampled. It is 0 if the newest token is a stop token. Later entries of `sampled` become NO_TOKEN.
         """
 
     def route(self, logits: Tensor, top_k: int, renormalise: bool, shared: bool = False) -> tuple[Tensor, Tensor]:

@@ -78,13 +78,13 @@ class Decoder:
     def __init__(
         self, context: LayerContext, model: ModelSpec, shard: ModelShard, caches: Mapping[int, dict[str, Tensor]]
     ) -> None:
-        self._model = model
+        self.model = model
         self.is_first_stage = shard.first_layer == 0
         self.is_last_stage = model.is_last_stage(shard)
         extra = model.per_layer_embedding
         self.stage_width = model.hidden_size + (extra.width if extra else 0)
         if self.is_first_stage:
-            self._embedding = VocabParallelEmbedding(context, "embedding", shard.vocab, model.embedding_scale)
+            self.embedding = VocabParallelEmbedding(context, "embedding", shard.vocab, model.embedding_scale)
             self._per_layer_embedding = PerLayerEmbedding(context, extra, shard.vocab) if extra else None
             self._positions = context.weight("positions.weight")[model.positions.offset :] if model.positions else None
         self._layers = {
@@ -97,30 +97,44 @@ class Decoder:
                 context, "head" if model.head else "embedding", model.head or model.embedding
             )
 
-    def from_tokens(self, input_ids: Tensor, batch: ForwardBatch) -> Tensor:
-        residual = self._embedding(input_ids)
+    def from_tokens(self, input_ids: Tensor, batch: ForwardBatch, taps: dict[int, Tensor] | None = None) -> Tensor:
+        """`taps` receives what the drafter's spec names: at i, a copy of the residual stream before layer i."""
+        residual = self.embedding(input_ids)
         per_layer_inputs = self._per_layer_embedding(input_ids, residual) if self._per_layer_embedding else None
         update = None if self._positions is None else self._positions.index_select(0, batch.positions)
-        return self._run_layers(residual, update, per_layer_inputs, batch)
+        return self._run_layers(residual, update, per_layer_inputs, batch, taps)
 
     def from_previous_stage(self, received: Tensor, batch: ForwardBatch) -> Tensor:
-        hidden_size = self._model.hidden_size
+        hidden_size = self.model.hidden_size
         per_layer_inputs = None
-        if self._model.per_layer_embedding:
-            per_layer_inputs = received[:, hidden_size:].unflatten(1, (len(self._model.layers), -1))
+        if self.model.per_layer_embedding:
+            per_layer_inputs = received[:, hidden_size:].unflatten(1, (len(self.model.layers), -1))
         return self._run_layers(received[:, :hidden_size].contiguous(), None, per_layer_inputs, batch)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         """This rank's columns."""
         logits = self._lm_head(hidden_states)
-        cap = self._model.logit_softcap
+        cap = self.model.logit_softcap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def _run_layers(
-        self, residual: Tensor, update: Tensor | None, per_layer_inputs: Tensor | None, batch: ForwardBatch
+        self,
+        residual: Tensor,
+        update: Tensor | None,
+        per_layer_inputs: Tensor | None,
+        batch: ForwardBatch,
+        taps: dict[int, Tensor] | None = None,
     ) -> Tensor:
+        tapped = self.model.drafter.taps if self.model.drafter else ()
+
+        def tap(index: int) -> None:
+            if taps is not None and index in tapped:
+                taps[index] = residual.clone() if update is None else residual + update
+
         for index, layer in self._layers.items():
+            tap(index)
             update = layer(residual, update, batch, None if per_layer_inputs is None else per_layer_inputs[:, index])
+        tap(len(self.model.layers))
         if self.is_last_stage:
             return self._final_norm(residual, update)
         if update is not None:

@@ -1,1 +1,1 @@
-"""Speculative decoding: the proposers of draft tokens."""
+"""Speculative decoding: the drafters, and the rounds that verify their tokens."""

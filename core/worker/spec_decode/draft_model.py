@@ -1,22 +1,20 @@
-"""A small model on rank 0 that drafts the target model's tokens.
+"""A small language model as the drafter. Rank 0 holds it whole: its own collectives would cost more than it does.
 
-It runs every step too, on a cache of its own with the same page numbers. So prefix caching, preemption and the
-rejection of draft tokens work for it exactly as they do for the target.
+It reads every batch that the target reads, into a cache of its own with the same page numbers. So prefix caching,
+preemption and the rejection of draft tokens work for it exactly as they do for the target.
 """
 
-import dataclasses
+from collections.abc import Sequence
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from tplocal.core.protocol.config import DraftModelConfig, WorkerConfig
-from tplocal.core.protocol.steps import LAST_SAMPLED, CacheUpdate, ScheduledSequence, SchedulerOutput
-from tplocal.core.scheduler.sequence import Sequence
-from tplocal.core.spec.cache import PADDING_PAGE, CacheKind
 from tplocal.core.worker.distributed.communicator import Communicator
-from tplocal.core.worker.model_runner import ModelRunner
-from tplocal.core.worker.sampler import Sampler, SamplingRow
+from tplocal.core.worker.forward_batch import ForwardBatch
+from tplocal.core.worker.layers.decoder import Decoder
+from tplocal.core.worker.spec_decode.drafter import DraftBatch
 
 
 def draft_worker_config(target: WorkerConfig, draft: DraftModelConfig) -> WorkerConfig:
@@ -31,55 +29,36 @@ def draft_worker_config(target: WorkerConfig, draft: DraftModelConfig) -> Worker
     )
 
 
-class DraftModelProposer:
-    def __init__(self, target: WorkerConfig, runner: ModelRunner, sampler: Sampler, communicator: Communicator) -> None:
-        self.runner = runner
-        self._sampler = sampler
+class DraftModel:
+    """The other ranks have no `decoder`, and only receive the draft tokens."""
+
+    def __init__(self, decoder: Decoder | None, vocab_size: int, communicator: Communicator) -> None:
+        self._decoder = decoder
+        self._vocab_size = vocab_size  # the target's, which may be padded less
         self._communicator = communicator
-        self._vocab_size = target.model.vocab_size
-        self._state_group = target.scheduler_config.cache.group("state")
-        self._states: dict[int, int] = {}  # each slot's page in that group
 
-    def observe(self, step: SchedulerOutput, sampled: Tensor | None) -> None:
-        if update := step.cache_updates.get("state"):
-            self._states.update((slot, page) for slot, _, page in update.new_pages)
-        sequences = [replace(sequence, num_prompt_logprobs=0) for sequence in step.sequences]
-        self.runner.execute_model(replace(step, sequences=sequences))
-        self.runner.broadcast_sampled(step, sampled)
+    def observe(self, batch: ForwardBatch, hidden_states: Tensor, taps: Sequence[Tensor]) -> None:
+        if self._decoder:
+            self._decoder.from_tokens(batch.input_ids, batch)
 
-    def propose(self, step: SchedulerOutput, sequence: Sequence, num_draft_tokens: int) -> list[int]:
-        return self.sample_draft_tokens(step, SamplingRow.of(sequence), num_draft_tokens)
+    def propose(self, batch: DraftBatch) -> Tensor:
+        token_ids = batch.input_ids[:, None].repeat(1, 1 + batch.num_draft_tokens)
+        if decoder := self._decoder:
+            for index in range(batch.num_draft_tokens):
+                logits = decoder.logits(_hidden_states(decoder, batch, token_ids, index))
+                token_ids[:, 1 + index] = batch.sample(logits[:, : self._vocab_size], index)
+        self._communicator.broadcast(token_ids)
+        return token_ids[:, 1:]
 
-    def sample_draft_tokens(self, step: SchedulerOutput, row: SamplingRow, num_draft_tokens: int) -> list[int]:
-        """Autoregressively, and with the target's own Gumbel noise, so that the two mostly agree where they could."""
-        [scheduled] = step.sequences
-        slot = scheduled.slot
-        drafts = []
-        for index in range(num_draft_tokens):
-            logits = self.runner.execute_model(step)
-            assert logits is not None
-            rows = [dataclasses.replace(row, position=row.position + index)]
-            # Logits that are not finite only make a bad draft.
-            drafts.append(self._sampler.sample_unprocessed(logits[:, : self._vocab_size], rows).clamp_(min=0))
-            self.runner.broadcast_sampled(step, drafts[-1])
-            following = ScheduledSequence(slot, scheduled.start + 1 + index, [LAST_SAMPLED], True)
-            step = SchedulerOutput([following], self._move_to_draft_state(slot, index))
-        token_ids = self._sampler.copier.to_host(torch.cat(drafts))
-        downloaded = self._communicator.record_event()
-        # The last draft token may be accepted too. The device reads it while the host prepares the target's step.
-        self.runner.execute_model(step)
-        if self._state_group:  # drafting moved the slot's block table to the drafts' states
-            self.runner.update_caches({"state": CacheUpdate([(slot, 0, self._own_state(slot))])})
-        self._communicator.synchronize(downloaded)
-        return list(token_ids.tolist())
+    def update_vocab(self, pairs: list[tuple[int, int]]) -> None:
+        """Its head is whole."""
 
-    def _own_state(self, slot: int) -> int:
-        return self._states.get(slot, PADDING_PAGE)
 
-    def _move_to_draft_state(self, slot: int, index: int) -> dict[CacheKind, CacheUpdate]:
-        """Draft token `index` works in a copy of the recurrent state, in the page where the target keeps its own."""
-        if not self._state_group:
-            return {}
-        page = self._state_group.num_pages + index
-        previous = page - 1 if index else self._own_state(slot)
-        return {"state": CacheUpdate([(slot, 0, page)], [(previous, page)])}
+def _hidden_states(decoder: Decoder, batch: DraftBatch, token_ids: Tensor, index: int) -> Tensor:
+    """After each sequence's token `index`."""
+    if decoder.model.recurrent:
+        # A decode would advance the state. A verification does not, so the drafts so far are read again as one.
+        step = batch.block(token_ids)
+        return decoder.from_tokens(step.input_ids, step)[index :: token_ids.shape[1]].clone()
+    step = batch.decode(token_ids[:, index].clone(memory_format=torch.contiguous_format), index)
+    return decoder.from_tokens(step.input_ids, step)

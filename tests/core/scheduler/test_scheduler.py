@@ -45,20 +45,21 @@ def scheduler_configs(draw):
             states=draw(st.sampled_from([0, batch + 1, batch + 2, batch + 5])),
             host=draw(st.sampled_from([(0, 0, 0), (4, 2, 1), (12, 8, 2), (60, 60, 30)])),
         ),
-        draft_lengths=(lengths := draw(st.sampled_from([(), (2,), (4,)]))),
-        draft_costs=(1,) * len(lengths),
-        has_draft_model=True,
+        draft_shapes=draw(st.sampled_from([(), ((1, 2),), ((1, 7), (2, 1), (4, 4)), ((5, 7),)])),
+        has_drafter=draw(st.booleans()),
+        draft_lookahead=draw(st.sampled_from([0, 0, 16])),
     )
 
 
 @settings(max_examples=int(os.environ.get("TPLOCAL_FUZZ_EXAMPLES", "200")))
-@given(workloads(), scheduler_configs(), st.booleans(), st.integers(0, 400))
-def test_every_request_gets_its_own_answer_and_no_page_leaks(workload, config, overlapped, ram_short_at):
+@given(workloads(), scheduler_configs(), st.booleans(), st.integers(0, 400), st.sampled_from([None, 4, 7]))
+def test_every_request_gets_its_own_answer_and_no_page_leaks(workload, config, overlapped, ram_short_at, drafts):
     engine = PretendEngine(config, overlapped)
     scheduler = engine.scheduler
     for turn in range(3000):
         for request, arrival, lifetime in workload:
             if turn == arrival:
+                request.fixed_num_draft_tokens = drafts
                 scheduler.add_request(request)
             if lifetime is not None and turn == arrival + lifetime:
                 scheduler.abort_request(request.id)
@@ -67,7 +68,7 @@ def test_every_request_gets_its_own_answer_and_no_page_leaks(workload, config, o
         if turn % 50 == 0:
             scheduler.evict_prefixes()
         if batch := engine.step():
-            lengths = [each.num_tokens + batch.num_draft_tokens for each in batch.scheduler_output.sequences]
+            lengths = [each.num_tokens for each in batch.scheduler_output.sequences]
             assert sum(lengths) <= config.max_num_batched_tokens
             assert lengths == sorted(lengths, key=lambda length: length > 1)
         if turn > 200 and engine.idle:
@@ -78,6 +79,9 @@ def test_every_request_gets_its_own_answer_and_no_page_leaks(workload, config, o
     for request, _, lifetime in workload:
         expected, answer = expected_answer(request), engine.answers[request.id]
         assert answer == (expected if lifetime is None else expected[: len(answer)])
+    # Whatever the answers left in the prefix cache is right, which the ranks check as they resume from it.
+    for request, _, _ in workload:
+        engine.reused((request.prompt + expected_answer(request))[: CONTEXT - 2], 1)
 
 
 def engine_with(pages=4000, **cache):
@@ -110,6 +114,22 @@ def test_a_turn_resumes_after_the_last_answer_or_before_its_dropped_reasoning(re
     second = [*first, *[9] * 300, *[2] * 200]
     assert reused([*second, 7, 7], 2000) == 1296
     assert len(second) - 32 < reused([*second, *[3] * 100], 5) <= len(second)
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
+@pytest.mark.parametrize("drafts", [1, 7])
+def test_an_answer_made_in_rounds_is_resumed_at_its_last_page_wherever_it_ends(drafts, overlapped):
+    speculating = {"draft_shapes": ((1, drafts),), "has_drafter": True, "cache": cache_of(40, **hybrid("states"))}
+    config = SchedulerConfig(max_model_len=CONTEXT, max_num_seqs=4, max_num_batched_tokens=64, **speculating)
+    for seed in range(40):
+        engine, request = PretendEngine(config, overlapped), submit(0, [seed + 1] * 20, 20 + seed)
+        request.fixed_num_draft_tokens = drafts
+        engine.scheduler.add_request(request)
+        while not engine.idle:
+            engine.step()
+        text = request.prompt + engine.answers[0]
+        assert engine.answers[0] == expected_answer(request)
+        assert len(text) < 34 or len(text) - 16 <= engine.reused([*text, 1, 1], 1) <= len(text)
 
 
 def test_an_unannounced_opening_is_saved_once_it_is_seen_to_be_shared(reused):

@@ -1,5 +1,6 @@
 """The engine's loop in this process, over a real worker, with and without the async scheduling that GPUs use."""
 
+import itertools
 import socket
 from collections import defaultdict
 
@@ -11,7 +12,7 @@ from support.reference import FLOAT32_TOLERANCE, load_reference, random_prompt, 
 from support.shards import cpu_plan
 from tplocal.core.launch.spawn import worker_config_of
 from tplocal.core.protocol.channel import Channel
-from tplocal.core.protocol.reports import Report
+from tplocal.core.protocol.reports import DraftTokens, Report
 from tplocal.core.protocol.requests import Abort, EngineCommand, GrammarBitmask, Request
 from tplocal.core.protocol.sampling_params import SamplingParams
 from tplocal.core.protocol.steps import LAST_SAMPLED
@@ -39,6 +40,8 @@ class Engine:
         self.core.handle_commands()
         busy = self.core.step()
         for report in self.launcher.receive_ready():
+            if isinstance(report, DraftTokens):  # unanswered, so its round accepts nothing
+                continue
             self.stats = report.stats
             for output in report.outputs:
                 self.outputs[output.id].append(output)
@@ -88,7 +91,7 @@ def test_preempted_and_aborted_requests_leave_the_others_right(tiny, start, asyn
 @pytest.mark.parametrize("async_scheduling", [False, True])
 def test_logits_that_are_not_finite_fail_their_request_alone(tiny, start, family, async_scheduling):
     engine = start(cpu_plan(tiny(family), max_batch=4), async_scheduling)
-    embedding = engine.core._worker.runner._decoder._embedding
+    embedding = engine.core._worker.runner._decoder.embedding
     embedding._table = embedding._table.clone()  # a tied head stays as it is
     embedding._table[300] = torch.nan
     prefix, beside = random_prompt(100, 0), random_prompt(20, 1)
@@ -116,13 +119,45 @@ def test_the_step_in_flight_after_a_stop_token_is_dropped(tiny, start):
     assert [output.finish for output in engine.outputs[1]] == [None] * tokens.index(tokens[4]) + ["stop"]
 
 
-def test_verifying_steps_wait_for_the_step_before_them(tiny, start):
-    engine, prompt = start(cpu_plan(tiny("qwen3_5")), True), random_prompt(30, 0)
-    engine.launcher.send(Request(0, prompt, GREEDY, 0, 24, frozenset(), fixed_num_draft_tokens=2))
-    engine.drain()
-    assert len(engine.outputs[0]) == 24
-    assert_matches(tiny("qwen3_5"), prompt, engine.outputs[0])
-    assert engine.stats.drafted > 30
+MIXED = [
+    (GREEDY, 30),
+    (SamplingParams(temperature=0.9, top_p=0.9, logprobs=2), 41),
+    (SamplingParams(temperature=1.2, top_k=3, min_tokens=9), 17),
+    (SamplingParams(temperature=0.5, repetition_penalty=1.2, frequency_penalty=0.3, logit_bias={7: 2}), 36),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5", pytest.param("gemma3", marks=pytest.mark.thorough)])
+def test_rounds_are_queued_before_the_last_is_read_and_change_no_token(tiny, start, family):
+    """Four requests share rounds, in a cache that is too small for them, and then run again to a stop token.
+
+    The model drafts for itself, and so is right unless top-k or a penalty acts.
+    """
+    engine = start(cpu_plan(tiny(family), draft=str(tiny(family)), context=96, cache=192, max_batch=4), True)
+    numbers, chained = itertools.count(), []
+    propose = engine.core._worker.verifier.propose
+    engine.core._worker.verifier.propose = lambda step: (
+        chained.append(sum(each.num_unverified > 0 for each in step.round.requests)) or propose(step)
+    )
+
+    def answers(drafts, stops=([],) * 4):
+        ids = [next(numbers) for _ in MIXED]
+        for seed, (number, (sampling, length), own) in enumerate(zip(ids, MIXED, stops, strict=True)):
+            request = Request(number, random_prompt(20 + seed, seed), sampling, seed, length, frozenset(own))
+            engine.launcher.send(replace(request, fixed_num_draft_tokens=drafts))
+        engine.drain()
+        assert engine.stats.held_pages == 0
+        return [[output.sampled.token for output in engine.outputs[number]] for number in ids]
+
+    plain = answers(0)
+    assert answers(4) == plain
+    assert_matches(tiny(family), random_prompt(20, 0), engine.outputs[4])
+    assert max(chained) > 2
+    assert engine.stats.preemptions > 0
+    assert 40 < engine.stats.accepted < engine.stats.drafted
+    stops = [[tokens[13]] for tokens in plain]
+    assert answers(2, stops) == answers(0, stops)
 
 
 @pytest.mark.parametrize("drafts", [0, 2])

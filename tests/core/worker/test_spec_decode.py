@@ -1,6 +1,5 @@
 """Draft tokens change how many steps an answer takes, and nothing else."""
 
-import random
 from collections import Counter
 
 import pytest
@@ -11,53 +10,15 @@ from support.checkpoints import save_tiny
 from support.machines import card, machine
 from support.reference import FLOAT32_TOLERANCE, load_reference, logprobs_of, random_prompt, reference_logprobs, start
 from support.shapes import SHAPES, write_config
-from support.shards import ThreadedModel, cpu_plan, with_drafts
+from support.shards import ThreadedModel, cpu_plan
 from tplocal.core.bench.workloads import Workload, run_bench
 from tplocal.core.checkpoint.resolve import resolve
 from tplocal.core.errors import InputError
 from tplocal.core.plan.planner import make_plan
-from tplocal.core.protocol.config import SchedulerConfig
-from tplocal.core.protocol.reports import SampledToken
-from tplocal.core.protocol.requests import Request
-from tplocal.core.protocol.sampling_params import SamplingParams
-from tplocal.core.scheduler.scheduler import Scheduler
-from tplocal.core.scheduler.spec_decode import SpecDecodeState
+from tplocal.core.scheduler.spec_decode import Drafting, DraftPolicy
 from tplocal.core.settings import parse_settings
-from tplocal.core.spec.cache import CacheConfig, CacheGroup
-from tplocal.core.worker.spec_decode.proposer import NgramProposer
 
 ON_GPU = pytest.mark.gpu
-
-
-def steps_for(prompt, answer):
-    """How many steps a GPU's scheduler takes for a model that says this, and how many of them had drafts."""
-    costs = {"draft_lengths": (2, 4, 7), "draft_costs": (1.18, 1.21, 1.26)}
-    cache = CacheConfig((CacheGroup("full", 300),))
-    scheduler = Scheduler(
-        SchedulerConfig(max_model_len=4096, max_num_seqs=1, max_num_batched_tokens=2048, cache=cache, **costs)
-    )
-    scheduler.add_request(Request(0, prompt, SamplingParams(), 0, len(answer), frozenset()))
-    said, verifying = [], []
-    while batch := scheduler.schedule():
-        drafts = with_drafts(batch, NgramProposer()).draft_token_ids
-        sampled = [*map(SampledToken, answer[len(said) :][: len(batch.sampling_seqs) + len(drafts)])]
-        said += [each.sampled.token for each in scheduler.record(batch, sampled, drafts)]
-        verifying.append(bool(drafts))
-    assert said == answer
-    return len(verifying), sum(verifying)
-
-
-def test_an_edit_of_the_prompt_takes_few_steps():
-    passage = random.Random(0).choices(range(5000), k=600)
-    edited = [token + (place % 60 == 59) for place, token in enumerate(passage)]
-    assert steps_for(passage, edited)[0] < 600 / 4
-
-
-@pytest.mark.parametrize("words", [50_000, 30, 6])
-def test_text_whose_repeats_lead_nowhere_is_soon_left_alone(words):
-    text = random.Random(0).choices(range(words), k=2000)
-    steps, verifying = steps_for(text[:1000], text[1000:])
-    assert steps + 0.26 * verifying <= 1.02 * 1000
 
 
 @pytest.mark.slow
@@ -69,15 +30,14 @@ def test_right_and_wrong_drafts_leave_the_logits_alone(tiny, monkeypatch, family
     prompt, plan = random_prompt(41, 0), cpu_plan(tiny(family), tp=tp, speculate="off")
     text = prompt + start(ThreadedModel(plan, device), prompt, 0, tokens=45).wait().tokens
 
-    def propose(self, step, sequence, length):
-        first = len(sequence.token_ids)
-        return [(text[place] + (place % 7 == 0)) % 256 for place in range(first, first + length)]
+    def choose(self, sequences, limits, longest):
+        [sequence] = sequences
+        places = range(len(sequence.token_ids), len(sequence.token_ids) + 4)
+        if places.stop < len(text):
+            return Drafting(4, False, [[(text[place] + (place % 7 == 0)) % 256 for place in places]])
+        return None
 
-    def num_draft_tokens(self, tokens, limit):
-        return 4 if len(tokens) + 4 < len(text) else 0
-
-    monkeypatch.setattr(SpecDecodeState, "num_draft_tokens", num_draft_tokens)
-    monkeypatch.setattr(NgramProposer, "propose", propose)
+    monkeypatch.setattr(DraftPolicy, "choose", choose)
     model, reference = ThreadedModel(cpu_plan(tiny(family), tp=tp), device), load_reference(tiny(family))
     # The second resumes from a page and a state that were made of drafts.
     for known, cached in ((41, 0), (84, 80)):

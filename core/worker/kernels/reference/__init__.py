@@ -12,11 +12,14 @@ from tplocal.core.worker.kernels.reference.matmul import (
     route,
 )
 from tplocal.core.worker.kernels.reference.pointwise import activate, fused_add_norm
+from tplocal.core.worker.kernels.reference.rounds import accept_drafts, begin_round
 from tplocal.core.worker.kernels.reference.sampling import sample
 
 __all__ = [
+    "accept_drafts",
     "activate",
     "attend",
+    "begin_round",
     "commit_states",
     "delta_net",
     "fused_add_norm",
