@@ -203,6 +203,7 @@ def load_pretrained(model_class: Any, worker_config: TransformersWorkerConfig, u
         worker_config.folder,
         dtype=getattr(torch, worker_config.dtype),
         trust_remote_code=False,
+        use_kernels=False,  # it would fetch them from the hub
         weights_only=True,
         local_files_only=True,
         ignore_mismatched_sizes=True,  # they are refused below, by name
