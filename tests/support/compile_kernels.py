@@ -31,6 +31,7 @@ from tplocal.core.worker.kernels.interface import (
     StoredStates,
 )
 from tplocal.core.worker.kernels.triton import device, flash_attention, pointwise
+from tplocal.core.worker.state_log import logged_states
 
 # Of the largest GeForce card of each generation, or else of the A100 and the H100.
 NUM_SMS = {80: 108, 86: 82, 89: 128, 90: 132, 120: 170}
@@ -70,12 +71,17 @@ def attention_cases():
     yield "drafts"
     qkv, metadata, cache, _, _ = attention_case(8, 1, 128, torch.bfloat16, "cpu", [(70, 8)])
     gpu.attend(qkv[:, :8], metadata, cache, AttentionParams(1.0))
+    yield "drafts, heads of 256"
+    qkv, metadata, cache, _, _ = attention_case(6, 1, 256, torch.bfloat16, "cpu", [(70, 8), (3, 8)])
+    gpu.attend(qkv[:, :6], metadata, cache, AttentionParams(1.0), qkv[:, :6])
 
 
 def delta_net_cases():
     for label, spans in (("bfloat16", MIXED_SPANS), ("4 drafts", [(70, 5)]), ("7 drafts", [(70, 8)])):
         yield label
-        gpu.delta_net(*delta_case(2, 6, 128, 128, torch.bfloat16, "cpu", spans))
+        qkvz, ba, metadata, state, weights = delta_case(2, 6, 128, 128, torch.bfloat16, "cpu", spans)
+        gpu.delta_net(qkvz, ba, metadata, state, weights)
+    gpu.commit_states(logged_states([state]), metadata, metadata.slots[:1], metadata.slots[:1])
 
 
 def hidden_state_cases():

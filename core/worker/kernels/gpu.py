@@ -6,12 +6,11 @@ A value that changes from step to step is never a compile-time constant and is l
 
 from torch import Tensor
 
-from tplocal.core.worker.kernels.cuda.delta_decode import delta_decode
+from tplocal.core.worker.kernels.cuda.delta_decode import commit_states, delta_decode
 from tplocal.core.worker.kernels.cuda.quant_gemm import quant_linear
 from tplocal.core.worker.kernels.cuda.quant_moe import quant_fused_experts
 from tplocal.core.worker.kernels.interface import AttentionParams, DeltaNetWeights, KVCache, RecurrentState
 from tplocal.core.worker.kernels.metadata import AttentionMetadata
-from tplocal.core.worker.kernels.reference import commit_states
 from tplocal.core.worker.kernels.triton.delta_prefill import delta_prefill
 from tplocal.core.worker.kernels.triton.flash_attention import prefill_attention
 from tplocal.core.worker.kernels.triton.flash_decoding import decode_attention
@@ -60,7 +59,7 @@ def attend(
 def delta_net(
     qkvz: Tensor, ba: Tensor, metadata: AttentionMetadata, state: RecurrentState, weights: DeltaNetWeights
 ) -> Tensor:
-    """Decode and draft tokens take the recurrent form; prefill takes the chunkwise parallel form."""
+    """Decode and draft tokens keep the state in registers; prefill takes the chunkwise form on the tensor cores."""
     out = qkvz.new_empty(len(qkvz), qkvz.shape[1] - len(weights.convolution))
     if metadata.num_decode_tokens:
         delta_decode(qkvz, ba, metadata, state, weights, out)

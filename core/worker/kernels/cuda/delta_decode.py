@@ -1,36 +1,46 @@
-"""The launcher of delta_decode.cu: Gated DeltaNet's recurrent form, for decode and draft tokens."""
+"""The launchers of Gated DeltaNet's kernels for decode tokens, for draft tokens, and for committing those."""
+
+from collections.abc import Sequence
 
 from torch import Tensor
 
+from tplocal.core.spec.cache import PADDING_PAGE, PAGE_TOKENS
+from tplocal.core.spec.limits import MAX_DRAFT_TOKENS
 from tplocal.core.units import ceil_div, round_up
 from tplocal.core.worker.kernels.cuda.launcher import get_kernel, type_name
-from tplocal.core.worker.kernels.interface import L2_NORM_EPS, DeltaNetWeights, RecurrentState
+from tplocal.core.worker.kernels.interface import L2_NORM_EPS, DeltaNetWeights, LoggedStates, RecurrentState
 from tplocal.core.worker.kernels.metadata import AttentionMetadata
 from tplocal.core.worker.kernels.triton.device import pdl_options
+
+_COMMIT_THREADS = 512
+
+
+def _layout_constants(layers: Sequence[RecurrentState]) -> dict[str, int]:
+    _, _, k_dim, v_dim = layers[0].ssm_state.shape
+    # A lane loads its columns of the state as one vector, if they are aligned.
+    sizes = [v_dim, layers[0].ssm_state.stride(0), *(layer.ssm_state.storage_offset() for layer in layers)]
+    vector_width = 1 if any(size % 4 for size in sizes) else 4
+    return {"K_DIM": k_dim, "V_DIM": v_dim, "TAPS": layers[0].conv_state.shape[1], "VECTOR_WIDTH": vector_width}
 
 
 def delta_decode(
     qkvz: Tensor, ba: Tensor, metadata: AttentionMetadata, state: RecurrentState, weights: DeltaNetWeights, out: Tensor
 ) -> None:
-    _, v_heads, k_dim, v_dim = state.ssm_state.shape
+    v_heads = state.ssm_state.shape[1]
     q_len = 1 + metadata.num_draft_tokens
-    state_stride = state.ssm_state.stride(0)
-    # A lane loads its columns of the state as one vector, if they are aligned.
-    vector_width = 1 if v_dim % 4 or state_stride % 4 or state.ssm_state.storage_offset() % 4 else 4
+    assert q_len == 1 or (state.log is not None and len(state.log) >= metadata.num_decode_tokens)
+    layout = _layout_constants([state])
     kernel = get_kernel(
-        "delta_decode",
+        "delta_decode" if q_len == 1 else "delta_verify",
         qkvz.device,
+        **layout,
         T=type_name(qkvz.dtype),
         CONV_T=type_name(weights.convolution.dtype),
         V_HEADS=v_heads,
         K_HEADS=state.k_heads,
-        K_DIM=k_dim,
-        V_DIM=v_dim,
-        TAPS=weights.convolution.shape[1],
         L2_NORM_EPS=L2_NORM_EPS,
-        MAX_Q_LEN=1 + round_up(metadata.num_draft_tokens, 4),
-        VECTOR_WIDTH=vector_width,
-        THREADS=32 * ceil_div(v_dim, 4 * vector_width),
+        Q_LEN=q_len,
+        THREADS=32 * ceil_div(layout["V_DIM"], 4 * layout["VECTOR_WIDTH"]),
         USE_PDL=pdl_options(qkvz.device)["USE_PDL"],
     )
     kernel(
@@ -43,12 +53,47 @@ def delta_decode(
         block_table=metadata.block_table,
         ssm_state=state.ssm_state,
         conv_state=state.conv_state,
-        state_stride=state_stride,
-        first_draft_state=metadata.first_draft_state,
-        q_len=q_len,
+        state_stride=state.ssm_state.stride(0),
+        log=state.log,
+        log_stride=0 if state.log is None else state.log.stride(0),
         conv_weight=weights.convolution,
         A_log=weights.A_log,
         dt_bias=weights.dt_bias,
         norm_weight=weights.norm.scale,
         eps=weights.norm.eps,
+    )
+
+
+def commit_states(
+    states: LoggedStates, metadata: AttentionMetadata, num_accepted: Tensor, snapshot_pages: Tensor
+) -> None:
+    first = states.layers[0]
+    assert first.log is not None
+    q_len = 1 + metadata.num_draft_tokens
+    layout = _layout_constants(states.layers)
+    num_vectors = layout["K_DIM"] * layout["V_DIM"] // layout["VECTOR_WIDTH"]
+    kernel = get_kernel(
+        "delta_commit",
+        first.log.device,
+        **layout,
+        MAX_Q_LEN=1 + MAX_DRAFT_TOKENS,
+        PAGE_TOKENS=PAGE_TOKENS,
+        PADDING_PAGE=PADDING_PAGE,
+        THREADS=min(_COMMIT_THREADS, round_up(num_vectors, 32)),
+        USE_PDL=False,
+    )
+    kernel(
+        (len(states.heads), metadata.num_decode_tokens // q_len, 1),
+        heads=states.heads,
+        positions=metadata.positions,
+        slots=metadata.slots,
+        block_table=metadata.block_table,
+        num_accepted=num_accepted.contiguous(),
+        snapshot_pages=snapshot_pages.contiguous(),
+        ssm_state=first.ssm_state,
+        conv_state=first.conv_state,
+        state_stride=first.ssm_state.stride(0),
+        log=first.log,
+        log_stride=first.log.stride(0),
+        q_len=q_len,
     )

@@ -30,6 +30,8 @@ _MANY_SPLITS_TILE = (128, 32)
 _MAX_FEW_SPLITS = 64
 # The most elements in a tile of queries, which registers and shared memory must hold.
 _MAX_QUERY_TILE = 8192
+_MIN_QUERY_ROWS = 16  # of tl.dot
+_MAX_QUERY_ROWS = 64
 
 
 @triton.jit
@@ -41,13 +43,16 @@ def _prefetch_heads(cache: tl.tensor, head_indices: tl.tensor, HEAD_DIM: tl.cons
 
 
 @triton.jit
-def _split_context(position: tl.tensor, q_len: int, window: int, num_splits: int, BLOCK_N: tl.constexpr) -> Any:
-    """The window's first position, and a split's length in whole tiles. A short context leaves the last ones empty."""
-    window_start = tl.maximum(position + 1 - window, 0)
-    return window_start, tl.cdiv(tl.cdiv(position + q_len - window_start, num_splits), BLOCK_N) * BLOCK_N
+def _split_context(
+    position: tl.tensor, q_len: int, window: int, first_position: int, num_splits: int, BLOCK_N: tl.constexpr
+) -> Any:
+    """The first visible position, and a split's length in whole tiles. A short context leaves the last ones empty."""
+    window_start = tl.maximum(position + 1 - window, first_position)
+    num_keys = tl.maximum(position + q_len - window_start, 1)
+    return window_start, tl.cdiv(tl.cdiv(num_keys, num_splits), BLOCK_N) * BLOCK_N
 
 
-@triton.jit(do_not_specialize=["window", "num_splits", "q_len"])
+@triton.jit(do_not_specialize=["window", "first_position", "lookahead", "num_splits", "q_len", "tile_tokens"])
 def _split_kv_kernel(
     queries: tl.tensor,
     k_cache: tl.tensor,
@@ -66,9 +71,12 @@ def _split_kv_kernel(
     num_kv_heads: int,
     gqa_group: int,
     window: int,
+    first_position: int,
+    lookahead: int,
     qk_scale: float,
     num_splits: int,
     q_len: int,
+    tile_tokens: int,
     HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -76,16 +84,19 @@ def _split_kv_kernel(
     PAGE_SIZE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Grid: (tokens / q_len, KV heads, splits).
+    """Grid: (query tiles, KV heads, splits).
 
-    The query tile packs a GQA group's heads for `q_len` consecutive tokens of a sequence, so the cache is read once.
+    A query tile packs a GQA group's heads for `tile_tokens` of a sequence's `q_len` tokens, which so share their reads
+    of the cache. A token also sees the `lookahead` tokens after it.
     """
-    first_token = tl.program_id(0) * q_len
+    tiles_per_seq = tl.cdiv(q_len, tile_tokens)
+    first_token = tl.program_id(0) // tiles_per_seq * q_len
+    tile_start = tl.program_id(0) % tiles_per_seq * tile_tokens
     kv_head = tl.program_id(1)
     split = tl.program_id(2)
     position = tl.load(positions + first_token)
     pages = block_table + tl.load(slots + first_token) * block_table_stride
-    window_start, split_len = _split_context(position, q_len, window, num_splits, BLOCK_N)
+    window_start, split_len = _split_context(position, q_len, window, first_position, num_splits, BLOCK_N)
     kv_start = window_start + split * split_len
     if kv_start >= position + q_len:
         return
@@ -97,8 +108,8 @@ def _split_kv_kernel(
     pdl_trigger_and_wait(USE_PDL)
     rows = tl.arange(0, BLOCK_M)
     dims = tl.arange(0, BLOCK_D)[None, :]
-    row_mask = rows < gqa_group * q_len
-    token_offsets = tl.minimum(rows // gqa_group, q_len - 1)
+    row_mask = rows < gqa_group * tl.minimum(tile_tokens, q_len - tile_start)
+    token_offsets = tl.minimum(tile_start + rows // gqa_group, q_len - 1)
     heads = kv_head * gqa_group + rows % gqa_group
     mask = row_mask[:, None] & (dims < HEAD_DIM)
     q_offsets = (first_token + token_offsets) * token_stride + heads * head_stride
@@ -108,7 +119,8 @@ def _split_kv_kernel(
         row_max=tl.full((BLOCK_M,), NO_SCORE, tl.float32),
         row_sum=tl.zeros((BLOCK_M,), tl.float32),
         q=tl.load(queries + q_offsets[:, None] + dims, mask, 0.0),
-        q_positions=position + token_offsets,
+        # Moving the queries on opens the causal mask. ALiBi shifts by a constant, which the softmax removes.
+        q_positions=position + token_offsets + lookahead,
         q_heads=heads,
         alibi_slopes=alibi_slopes,
         kv_start=kv_start,
@@ -120,7 +132,7 @@ def _split_kv_kernel(
         pages=pages,
         kv_head=kv_head,
         num_kv_heads=num_kv_heads,
-        window=window,
+        window=window + lookahead,
         qk_scale=qk_scale,
         HEAD_DIM=HEAD_DIM,
         BLOCK_N=BLOCK_N,
@@ -133,7 +145,7 @@ def _split_kv_kernel(
     tl.store(partial_stats + partials * 2 + 1, row_sum, row_mask)
 
 
-@triton.jit(do_not_specialize=["window", "num_splits", "q_len"])
+@triton.jit(do_not_specialize=["window", "first_position", "num_splits", "q_len"])
 def _merge_splits_kernel(
     partial_out: tl.tensor,
     partial_stats: tl.tensor,
@@ -144,6 +156,7 @@ def _merge_splits_kernel(
     token_stride: int,
     head_stride: int,
     window: int,
+    first_position: int,
     num_splits: int,
     q_len: int,
     HEAD_DIM: tl.constexpr,
@@ -158,7 +171,7 @@ def _merge_splits_kernel(
     dims = tl.program_id(2) * BLOCK_D + tl.arange(0, BLOCK_D)
     token_head = token * tl.num_programs(0) + head
     position = tl.load(positions + token // q_len * q_len)
-    window_start, split_len = _split_context(position, q_len, window, num_splits, BLOCK_N)
+    window_start, split_len = _split_context(position, q_len, window, first_position, num_splits, BLOCK_N)
     num_written = tl.cdiv(position + q_len - window_start, split_len)
     row_max = tl.full((), NO_SCORE, tl.float32)
     row_sum = tl.zeros((), tl.float32)
@@ -182,7 +195,7 @@ def _merge_splits_kernel(
         acc = acc * rescale + tl.sum(split_out * split_rescale, 0)
         row_sum = row_sum * rescale + tl.sum(split_sum * split_rescale)
         row_max = new_max
-    acc /= row_sum
+    acc /= tl.where(row_sum == 0, 1.0, row_sum)  # a query before `first_position` has no key
     if gates is not None:
         acc *= tl.sigmoid(gate.to(tl.float32))
     tl.store(out + token_head * HEAD_DIM + dims, acc, dims < HEAD_DIM)
@@ -205,11 +218,13 @@ def decode_attention(
     window = params.window or NO_WINDOW
     block_n, block_d, dropped_stages = kv_tiling(head_dim, queries.dtype)
 
-    # A token and its draft tokens share one query tile if they fit.
-    fits = queries.dtype != torch.float32 and next_power_of_2(num_tokens * gqa_group) * block_d <= _MAX_QUERY_TILE
-    q_len = num_tokens if metadata.num_draft_tokens and fits else 1
-    block_m = max(16, next_power_of_2(q_len * gqa_group))
-    num_q_tiles = num_tokens // q_len
+    # A token and its draft tokens are spread evenly over the fewest query tiles that hold them.
+    q_len = 1 + metadata.num_draft_tokens
+    max_rows = _MIN_QUERY_ROWS if queries.dtype == torch.float32 else _MAX_QUERY_TILE // block_d
+    tiles_per_seq = ceil_div(q_len, max(1, min(max_rows, _MAX_QUERY_ROWS) // gqa_group))
+    tile_tokens = ceil_div(q_len, tiles_per_seq)
+    block_m = max(_MIN_QUERY_ROWS, next_power_of_2(tile_tokens * gqa_group))
+    num_q_tiles = num_tokens // q_len * ceil_div(q_len, tile_tokens)
     num_splits = ceil_div(2 * num_sms(device), num_q_tiles * num_kv_heads)
     partial_out = queries.new_empty((num_tokens, num_heads, num_splits, head_dim), dtype=torch.float32)
     partial_stats = queries.new_empty((num_tokens, num_heads, num_splits, 2), dtype=torch.float32)  # row_max, row_sum
@@ -231,15 +246,18 @@ def decode_attention(
         num_kv_heads=num_kv_heads,
         gqa_group=gqa_group,
         window=window,
+        first_position=params.first_position,
+        lookahead=0 if params.causal else q_len - 1,
         qk_scale=LOG2_E.value * params.scale,
         num_splits=num_splits,
         q_len=q_len,
+        tile_tokens=tile_tokens,
         HEAD_DIM=head_dim,
         BLOCK_D=block_d,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         PAGE_SIZE=PAGE_TOKENS,
-        num_warps=8 if q_len > 1 and block_m * block_d == _MAX_QUERY_TILE else 4,
+        num_warps=8 if tile_tokens > 1 and block_m * block_d == _MAX_QUERY_TILE else 4,
         num_stages=max(1, 3 - dropped_stages),
         **pdl_options(device),
     )
@@ -256,6 +274,7 @@ def decode_attention(
         token_stride=token_stride,
         head_stride=head_stride,
         window=window,
+        first_position=params.first_position,
         num_splits=num_splits,
         q_len=q_len,
         HEAD_DIM=head_dim,

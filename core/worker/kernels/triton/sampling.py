@@ -64,6 +64,7 @@ def _top_k_threshold(sample_params: tl.tensor, top_logits: tl.tensor) -> tl.tens
 @triton.jit
 def _gumbel_argmax(
     logits: tl.tensor,
+    token_ids: tl.tensor,
     sample_params: tl.tensor,
     start: int,
     stop: int,
@@ -71,7 +72,7 @@ def _gumbel_argmax(
     pivot: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> Any:
-    """Returns the largest logit, counting NaN as infinity, then the largest perturbed logit and its token.
+    """Returns the largest logit, counting NaN as infinity, then the largest perturbed logit and its column.
 
     Only logits that reach the top-k `threshold` and exceed `pivot`, the last rejected logit, are perturbed.
     """
@@ -83,13 +84,14 @@ def _gumbel_argmax(
     lane_perturbed = tl.full((BLOCK,), -float("inf"), tl.float32)
     lane_argmax = tl.zeros((BLOCK,), tl.int32)
     for block_start in range(start, stop, BLOCK):
-        token_ids = block_start + tl.arange(0, BLOCK)
-        x = tl.load(logits + token_ids, token_ids < stop, -float("inf")).to(tl.float32)
+        columns = block_start + tl.arange(0, BLOCK)
+        x = tl.load(logits + columns, columns < stop, -float("inf")).to(tl.float32)
+        counters = columns if token_ids is None else tl.load(token_ids + columns, columns < stop, 0)
         lane_max = tl.maximum(lane_max, tl.where(x == x, x, float("inf")))
-        perturbed = x * inv_temperature + noise_scale * _gumbel_noise(token_ids, key_0, key_1)
+        perturbed = x * inv_temperature + noise_scale * _gumbel_noise(counters, key_0, key_1)
         better = (x >= threshold) & (x > pivot) & (perturbed > lane_perturbed)
         lane_perturbed = tl.where(better, perturbed, lane_perturbed)
-        lane_argmax = tl.where(better, token_ids, lane_argmax)
+        lane_argmax = tl.where(better, columns, lane_argmax)
     max_perturbed = tl.max(lane_perturbed)
     return tl.max(lane_max), max_perturbed, tl.min(tl.where(lane_perturbed == max_perturbed, lane_argmax, 2**30))
 
@@ -111,8 +113,8 @@ def _top_p_sums(
     sum_above = tl.zeros((BLOCK,), tl.float32)
     can_reject = (tl.load(sample_params + _TOP_P) < 1) & (pivot < row_max)
     for block_start in range(start, tl.where(can_reject, stop, 0), BLOCK):
-        token_ids = block_start + tl.arange(0, BLOCK)
-        x = tl.load(logits + token_ids, token_ids < stop, -float("inf")).to(tl.float32)
+        columns = block_start + tl.arange(0, BLOCK)
+        x = tl.load(logits + columns, columns < stop, -float("inf")).to(tl.float32)
         probs = tl.exp((x - row_max) * inv_temperature)
         sum_kept += tl.where(x >= threshold, probs, 0.0)
         sum_above += tl.where(x > pivot, probs, 0.0)
@@ -129,7 +131,7 @@ def _load_stat(
 
 @triton.jit
 def _merge_argmax(stats: tl.tensor, round_index: int, NUM_SPLITS: tl.constexpr) -> Any:
-    """`_gumbel_argmax` for the whole row, from that of its splits. A token id is exact in float32."""
+    """`_gumbel_argmax` for the whole row, from that of its splits. A column is exact in float32."""
     split_perturbed = _load_stat(stats, round_index, _MAX_PERTURBED, -float("inf"), NUM_SPLITS)
     split_argmax = _load_stat(stats, round_index, _ARGMAX, 0.0, NUM_SPLITS).to(tl.int32)
     row_max = tl.max(_load_stat(stats, round_index, _MAX_LOGIT, -float("inf"), NUM_SPLITS))
@@ -140,6 +142,7 @@ def _merge_argmax(stats: tl.tensor, round_index: int, NUM_SPLITS: tl.constexpr) 
 @triton.jit(do_not_specialize=["top_logits_stride", "round_index"])
 def _sample_split_kernel(
     logits: tl.tensor,
+    token_ids: tl.tensor,
     sample_params: tl.tensor,
     top_logits: tl.tensor,
     stats: tl.tensor,
@@ -163,13 +166,15 @@ def _sample_split_kernel(
     threshold = _top_k_threshold(sample_params, top_logits + row * top_logits_stride)
     pivot = tl.full((), -float("inf"), tl.float32)
     if round_index > 0:
-        row_max, _, token_id = _merge_argmax(stats, round_index - 1, NUM_SPLITS)
-        pivot = tl.load(logits + token_id).to(tl.float32)
+        row_max, _, column = _merge_argmax(stats, round_index - 1, NUM_SPLITS)
+        pivot = tl.load(logits + column).to(tl.float32)
         sum_kept, sum_above = _top_p_sums(logits, sample_params, start, stop, threshold, row_max, pivot, BLOCK)
         tl.store(split_stats + _SUM_KEPT * NUM_SPLITS, sum_kept)
         tl.store(split_stats + _SUM_ABOVE * NUM_SPLITS, sum_above)
     if round_index < _SPLIT_ROUNDS:
-        split_max, max_perturbed, argmax = _gumbel_argmax(logits, sample_params, start, stop, threshold, pivot, BLOCK)
+        split_max, max_perturbed, argmax = _gumbel_argmax(
+            logits, token_ids, sample_params, start, stop, threshold, pivot, BLOCK
+        )
         tl.store(split_stats + _MAX_LOGIT * NUM_SPLITS, split_max)
         tl.store(split_stats + _MAX_PERTURBED * NUM_SPLITS, max_perturbed)
         tl.store(split_stats + _ARGMAX * NUM_SPLITS, argmax.to(tl.float32))
@@ -178,6 +183,7 @@ def _sample_split_kernel(
 @triton.jit(do_not_specialize=["top_logits_stride"])
 def _sample_accept_kernel(
     logits: tl.tensor,
+    token_ids: tl.tensor,
     sample_params: tl.tensor,
     top_logits: tl.tensor,
     stats: tl.tensor,
@@ -197,19 +203,19 @@ def _sample_accept_kernel(
     sample_params += row * _NUM_PARAMS
     threshold = _top_k_threshold(sample_params, top_logits + row * top_logits_stride)
     pivot = tl.full((), -float("inf"), tl.float32)
-    token_id = tl.zeros((), tl.int32)
+    column = tl.zeros((), tl.int32)
     round_index = tl.zeros((), tl.int32)
     while round_index >= 0:
         if round_index < _SPLIT_ROUNDS:
-            row_max, max_perturbed, token_id = _merge_argmax(stats, round_index, NUM_SPLITS)
-            pivot = tl.load(logits + token_id).to(tl.float32)
+            row_max, max_perturbed, column = _merge_argmax(stats, round_index, NUM_SPLITS)
+            pivot = tl.load(logits + column).to(tl.float32)
             sum_kept = tl.sum(_load_stat(stats, round_index + 1, _SUM_KEPT, 0.0, NUM_SPLITS))
             sum_above = tl.sum(_load_stat(stats, round_index + 1, _SUM_ABOVE, 0.0, NUM_SPLITS))
         else:
-            row_max, max_perturbed, token_id = _gumbel_argmax(
-                logits, sample_params, 0, vocab_size, threshold, pivot, BLOCK
+            row_max, max_perturbed, column = _gumbel_argmax(
+                logits, token_ids, sample_params, 0, vocab_size, threshold, pivot, BLOCK
             )
-            pivot = tl.load(logits + token_id).to(tl.float32)
+            pivot = tl.load(logits + column).to(tl.float32)
             sum_kept, sum_above = _top_p_sums(logits, sample_params, 0, vocab_size, threshold, row_max, pivot, BLOCK)
         below_min_p = tl.exp((pivot - row_max) * _inv_temperature(sample_params)) < tl.load(sample_params + _MIN_P)
         rejected = (sum_above > tl.load(sample_params + _TOP_P) * sum_kept) | below_min_p
@@ -217,11 +223,12 @@ def _sample_accept_kernel(
         # The loop ends: the pivot rises in every round, and the largest logit is never rejected.
         resample = rejected & finite & (pivot < row_max) & (max_perturbed > -float("inf"))
         round_index = tl.where(resample, round_index + 1, -1)
-        token_id = tl.where(finite, token_id, _NOT_FINITE)
+        column = tl.where(finite, column, _NOT_FINITE)
+    token_id = column if token_ids is None else tl.load(token_ids + column, column != _NOT_FINITE, _NOT_FINITE)
     tl.store(out + row, token_id)
 
 
-def sample(logits: Tensor, params: Tensor, top_logits: Tensor) -> Tensor:
+def sample(logits: Tensor, params: Tensor, top_logits: Tensor, token_ids: Tensor | None = None) -> Tensor:
     rows, vocab_size = logits.shape
     block = min(_MAX_BLOCK, next_power_of_2(vocab_size))
     num_splits = ceil_div(vocab_size, block)
@@ -229,6 +236,7 @@ def sample(logits: Tensor, params: Tensor, top_logits: Tensor) -> Tensor:
     out = logits.new_empty(rows, dtype=torch.int32)
     common = {
         "logits": logits,
+        "token_ids": token_ids,
         "sample_params": params,
         "top_logits": top_logits,
         "stats": logits.new_empty((rows, num_rounds, _NUM_STATS.value, num_splits), dtype=torch.float32),

@@ -29,7 +29,7 @@ def test_an_fp8_cache_gets_the_bytes_that_torch_rounds_to(dtype):
     assert_close(gpu.attend(own.queries, metadata, cache, params) / 16, expected / 16)
 
 
-# Only 16 bits verify draft tokens in one tile, and of those the interpreter multiplies only float16 rightly.
+# Only 16 bits have large query tiles for draft tokens, and of those the interpreter multiplies only float16 rightly.
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float16])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "window", "kind"),
@@ -63,6 +63,50 @@ def test_attention(dtype, heads, kv_heads, head_dim, window, kind, spans):
     gates = qkv[:, 1:heads:2] if kind == "gated" else None
     expected = reference.attend(exact.queries, metadata, exact_cache, params, gates)
     assert_close(gpu.attend(own.queries, metadata, cache, params, gates), expected)
+
+
+def attend_by_definition(queries, metadata, cache, params):
+    """One token at a time, over the keys that it may see."""
+    gqa_group = queries.shape[1] // cache.keys.shape[1]
+    rows = []
+    for query, history in zip(metadata.queries, metadata.history_rows, strict=True):
+        for position in range(query.start, len(history)):
+            start = max(params.first_position, position + 1 - params.window if params.window else 0)
+            seen = history[start : position + 1 if params.causal else None]
+            keys, values = (each[seen].float().repeat_interleave(gqa_group, 1) for each in (cache.keys, cache.values))
+            scores = torch.einsum("hd,khd->hk", queries[len(rows)].float(), keys) * params.scale
+            rows.append(torch.einsum("hk,khd->hd", scores.softmax(1), values))
+    return torch.stack(rows)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "head_dim", "q_len"),
+    [
+        (torch.float32, 2, 1, 16, 1),
+        (torch.float32, 3, 1, 16, 7),  # tiles of 4 and 3 tokens
+        pytest.param(torch.float16, 4, 2, 16, 3, marks=pytest.mark.thorough),
+        *(pytest.param(torch.bfloat16, 12, 2, 256, q_len, marks=pytest.mark.gpu) for q_len in (2, 5, 8, 16)),
+        pytest.param(torch.bfloat16, 16, 2, 128, 16, marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize(
+    "options",
+    [{"first_position": 1}, {"causal": False, "first_position": 2}, {"causal": False, "window": 20}],
+    ids=["shifted", "block", "sliding-block"],
+)
+@pytest.mark.slow
+def test_a_batch_of_blocks(dtype, heads, kv_heads, head_dim, q_len, options):
+    spans = [(0, q_len), (30 if DEVICE == "cpu" else 3000, q_len)]
+    qkv, metadata, cache, rope, _ = attention_case(heads, kv_heads, head_dim, dtype, DEVICE, spans)
+    reference.rope_and_cache(heads_of(qkv, cache), metadata, cache, rope, None)
+    params = AttentionParams(head_dim**-0.5, **options)
+    for history in metadata.history_rows:
+        cache.keys[history[: params.first_position]] = cache.values[history[: params.first_position]] = torch.nan
+    queries = qkv[:, :heads]
+    expected = attend_by_definition(queries, metadata, cache, params)
+    exact_cache = KVCache(cache.keys.float(), cache.values.float())
+    assert_close(reference.attend(queries.float(), metadata, exact_cache, params), expected)
+    assert_close(gpu.attend(queries, metadata, cache, params), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

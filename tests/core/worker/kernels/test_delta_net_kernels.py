@@ -15,8 +15,8 @@ from tplocal.core.worker.kernels import gpu, reference
 )
 @pytest.mark.parametrize(
     "spans",
-    [((0, 1), (2, 1), (71, 1), (0, 2), (1, 2), (45, 75)), ((0, 40, 32), (14, 5, 2), (16, 70, 48)), [(70, 5)], [(1, 7)]],
-    ids=["mixed", "snapshots", "verify", "early-verify"],
+    [((0, 1), (2, 1), (71, 1), (0, 2), (1, 2), (45, 75)), ((0, 40, 32), (14, 5, 2), (16, 70, 48)), [(70, 5), (1, 5)]],
+    ids=["mixed", "snapshots", "verify"],
 )
 @pytest.mark.slow
 def test_delta_net(dtype, sizes, spans, cuda_c):
@@ -31,3 +31,4 @@ def test_delta_net(dtype, sizes, spans, cuda_c):
         errors = (actual - exact).flatten(1).norm(dim=1) / exact.flatten(1).norm(dim=1)
         assert errors.max() < 2 * TOLERANCES[dtype]
     assert torch.equal(state.conv_state.nan_to_num(0), exact_state.conv_state)
+    torch.testing.assert_close(state.log, exact_state.log, atol=1e-4, rtol=1e-4, equal_nan=True)

@@ -27,3 +27,20 @@ def test_sampling_gives_the_tokens_of_the_reference(dtype, vocab_size):
     expected = reference.sample(logits, params, top_logits).tolist()
     assert gpu.sample(logits, params, top_logits).tolist() == expected
     assert expected[-3:] == [NOT_FINITE] * 3
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("num_columns", [90, pytest.param(32_768, marks=pytest.mark.gpu)])
+@pytest.mark.slow
+def test_named_columns_are_sampled_as_in_the_whole_vocabulary(dtype, num_columns):
+    filters = [(0, 0, 1, 0), (1, 0, 1, 0), (3, 0, 1, 0), (3, 0, 0.02, 0), (1.5, 7, 0.8, 0), (1, 0, 1, 0)]
+    params = torch.tensor([SampleParams(*each, 77 * row, 5) for row, each in enumerate(filters)], device=DEVICE)
+    token_ids = normal(torch.float32, 3 * num_columns).argsort()[:num_columns].int()
+    logits = normal(dtype, len(params), num_columns)
+    logits[0, 5] = 9  # greedy breaks a tie by the column
+    logits[-1, 5] = torch.nan
+    whole = logits.new_full((len(params), 3 * num_columns), -torch.inf).index_copy_(1, token_ids.long(), logits)
+    top_logits = logits.topk(7).values
+    expected = reference.sample(whole, params, top_logits).tolist()
+    assert reference.sample(logits, params, top_logits, token_ids).tolist() == expected
+    assert gpu.sample(logits, params, top_logits, token_ids).tolist() == expected
