@@ -8,8 +8,6 @@ _NGRAM_SIZES = (2, 4, 8, 16)
 _NGRAM_ACCEPTANCE = (0.2, 0.5, 0.7, 0.85)
 # Those rates are exponential moving averages with this weight.
 _EMA_WEIGHT = 0.08
-# Of tokens that arrive together, such as a prompt's, only the last so many are scored.
-_SCORED_TOKENS = 16
 
 # Until the first rounds show otherwise, a drafter is taken to be right so often.
 _DRAFTER_ACCEPTANCE = 0.7
@@ -39,20 +37,19 @@ class NgramLookup:
         return self._match_len > 0
 
     def update(self, token_ids: list[int]) -> None:
-        if skipped := token_ids[len(self._text) : -_SCORED_TOKENS]:
-            self._text += "".join(map(_character, skipped))
-            self._match_len = 0
-        for token_id in token_ids[len(self._text) :]:
-            self._text += _character(token_id)
-            predicted = self.has_match and token_ids[self._match_end] == token_id
-            if self.has_match:
-                bucket = _bucket(self._match_len)
-                self._rates[bucket] += _EMA_WEIGHT * (float(predicted) - self._rates[bucket])
-            if predicted:
-                self._match_end += 1
-                self._match_len += 1
-            else:
-                self._search()
+        """A search may read the whole text, so there is only one, however many tokens are new."""
+        new_token_ids = token_ids[len(self._text) :]
+        self._text += "".join(map(_character, new_token_ids))
+        for token_id in new_token_ids:
+            if not self.has_match:
+                break
+            predicted = token_ids[self._match_end] == token_id
+            bucket = _bucket(self._match_len)
+            self._rates[bucket] += _EMA_WEIGHT * (float(predicted) - self._rates[bucket])
+            self._match_end += 1
+            self._match_len = self._match_len + 1 if predicted else 0
+        if new_token_ids and not self.has_match:
+            self._search()
 
     def acceptance_rates(self, num_tokens: int) -> list[float]:
         """For each further token of the match, given that those before it were right."""
@@ -64,7 +61,6 @@ class NgramLookup:
         return [cycle[index % len(cycle)] for index in range(num_tokens)]
 
     def _search(self) -> None:
-        self._match_end = self._match_len = 0
         end = len(self._text) - 1
         for size in _NGRAM_SIZES:
             if (start := self._text.rfind(self._text[-size:], 0, end)) < 0:

@@ -22,9 +22,10 @@ if TYPE_CHECKING:
 # Costs and rates are estimates, so a round must promise this much more than a plain step.
 _MIN_SPEEDUP = 1.03
 # The budget, in plain steps. Each step adds this share, and each round what it gained or lost against plain steps.
-_PROBE_SHARE = 0.012
+_PROBE_SHARE = 0.01
 _MAX_CREDIT = 1.0
 _MAX_DEBT = 8.0
+_MIN_CHARGE = 0.1  # or a round that noise has made look free would go on for good
 # Leaving rounds makes the device wait for the host, which no step's own time includes.
 _WAIT_SECONDS = 0.0003
 
@@ -100,13 +101,14 @@ class DraftPolicy:
         shape = plain = self._plain_shape(num_seqs)
         if num_draft_tokens:
             shape = next(each for each in self._rounds[num_seqs] if each[1:] == (num_draft_tokens, use_drafter))
-        self._costs.record(shape, seconds)
+        if self._costs.record(shape, seconds):
+            self._credit = _MAX_CREDIT  # any debt was run up at costs that are now in doubt
 
-        # Gains come in after the step's charge, so the cap applies to what was left before it.
         self._credit = min(max(self._credit, -_MAX_DEBT) + _PROBE_SHARE, _MAX_CREDIT)
         if plain_cost := self._costs.expected(plain):
-            self._credit -= max((self._costs.expected(shape) or 0.0) / plain_cost - 1, 0.0)
-            if self._round_size and not num_draft_tokens:
+            if num_draft_tokens:
+                self._credit -= max((self._costs.expected(shape) or 0.0) / plain_cost - 1, _MIN_CHARGE)
+            elif self._round_size:
                 self._credit -= self._costs.cost_of(_WAIT_SECONDS) / plain_cost
         self._round_size = num_seqs if num_draft_tokens else 0
 
@@ -164,8 +166,12 @@ class DraftPolicy:
         plain_cost = costs.expected(plain)
         if not plain_cost or not costs.optimistic(plain):
             return plain
-        rates = {shape: forecast.tokens(shape) / cost for shape in shapes if (cost := costs.expected(shape))}
-        rates[plain] = _MIN_SPEEDUP * num_seqs / plain_cost
+        # Most matches soon end, so a lookup's first round must also pay for the way back.
+        way_back = 0.0 if self._round_size else costs.cost_of(_WAIT_SECONDS)
+        rates = {plain: _MIN_SPEEDUP * num_seqs / plain_cost}
+        for shape in shapes:
+            if cost := costs.expected(shape):
+                rates[shape] = forecast.tokens(shape) / (cost if shape.use_drafter else cost + way_back)
         best = max(rates, key=rates.__getitem__)
         if num_seqs / costs.optimistic(plain) > rates[best]:
             return plain
@@ -174,7 +180,7 @@ class DraftPolicy:
 
         # The least work is tried first, since its cost then bounds that of all that contain it.
         for shape in shapes:
-            break_even = forecast.tokens(shape) / rates[best]
+            break_even = forecast.tokens(shape) / rates[best] - (0.0 if shape.use_drafter else way_back)
             if shape == best or max(plain_cost, costs.optimistic(shape)) >= break_even:
                 continue
             if all(costs.optimistic(other) < break_even for other in shapes if shape.contains(other)):

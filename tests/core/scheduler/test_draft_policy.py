@@ -15,7 +15,6 @@ WITH_DRAFTER = ((1, 1), (1, 2), (1, 3), (1, 4), (1, 7), (2, 2), (2, 4), (4, 2), 
 WITHOUT_DRAFTER = ((1, 2), (1, 4), (1, 7), (2, 4), (4, 4), (8, 2))
 PLAIN_SECONDS = 0.0015
 WAIT_SECONDS = 0.0003
-WRONG = -1
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class Engine:
         )
         self.policy = DraftPolicy(self.config)
         self.shapes = []  # of every step: (K, use_drafter)
-        self._costs = costs
+        self.costs = costs
         self._pipelined = pipelined
         self._slowdown = slowdown  # of the time that the policy is told; the totals stay comparable
 
@@ -105,7 +104,7 @@ class Engine:
             padded = min(
                 (size for size, k in self.config.draft_shapes if k == length and size >= len(texts)), default=0
             )
-            cost = self._costs.seconds(padded or len(texts), length, use_drafter)
+            cost = self.costs.seconds(padded or len(texts), length, use_drafter)
             seconds += cost
             started = (length, use_drafter, cost * self._slowdown(len(self.shapes), (length, use_drafter)), results)
             self.shapes.append((length, use_drafter))
@@ -156,3 +155,102 @@ def noise(seed):
         return 100 if seen[shape] == 1 else rng.lognormvariate(0, 0.05) * (8 if rng.random() < 0.05 else 1)
 
     return slowdown
+
+
+@pytest.mark.parametrize("noisy", [False, True], ids=["exact", "noisy"])
+@pytest.mark.parametrize(
+    ("costs", "num_seqs", "rate", "falloff"),
+    [
+        (DENSE, 1, 0.8, 1),
+        (DENSE, 1, 0.85, 0.75),
+        (DENSE, 1, 0.3, 1),
+        (DENSE, 3, 0.8, 1),
+        (DENSE, 8, 0.5, 1),
+        (EXPERTS, 1, 0.5, 1),
+        (EXPERTS, 1, 0.97, 1),
+    ],
+)
+def test_it_comes_close_to_the_best_fixed_number_of_drafts(costs, num_seqs, rate, falloff, noisy):
+    texts = [prose(seed, (2000 if num_seqs == 1 else 600, rate), falloff=falloff) for seed in range(num_seqs)]
+    engine = Engine(costs, slowdown=noise(0)) if noisy else Engine(costs)
+    best = best_fixed(costs, *texts)
+    assert best < 0.9 * plain(costs, num_seqs)
+    assert engine.run(*texts) < 1.04 * best
+
+
+@pytest.mark.parametrize("pipelined", [True, False], ids=["async", "sync"])
+@pytest.mark.parametrize(
+    ("costs", "num_seqs", "rate"), [(DENSE, 1, 0), (EXPERTS, 1, 0.1), (SLOW_LINKS, 1, 0.6), (EXPERTS, 8, 0.5)]
+)
+def test_where_nothing_pays_it_loses_at_most_2_percent(costs, num_seqs, rate, pipelined):
+    texts = [prose(seed, (1000, rate)) for seed in range(num_seqs)]
+    engine = Engine(costs, pipelined=pipelined, slowdown=noise(1))
+    assert engine.run(*texts) <= 1.02 * plain(costs, num_seqs)
+
+
+def test_a_batch_without_a_shape_takes_plain_steps():
+    assert Engine(DENSE).run(*(prose(seed, (50, 1)) for seed in range(9))) == pytest.approx(plain(DENSE, 9))
+
+
+def test_short_requests_learn_from_those_before():
+    engine = Engine(EXPERTS)
+    seconds = [engine.run(prose(seed, (60, 0))) for seed in range(30)]
+    assert seconds[0] > 1.02 * plain(EXPERTS) > sum(seconds[1:]) / 29
+
+
+def test_it_follows_text_that_changes_character():
+    text = prose(0, *[(500, 0.85), (500, 0)] * 2)
+    assert Engine(EXPERTS).run(text) < 0.9 * best_fixed(EXPERTS, text)
+
+
+@pytest.mark.parametrize("length", [5, 60])
+@pytest.mark.parametrize("start", range(0, 24, 6))
+def test_a_spell_of_load_on_the_machine_is_soon_forgotten(start, length):
+    engine = Engine(DENSE, slowdown=lambda step, shape: 5 if start <= step < start + length else 1)
+    engine.run(prose(0, (600, 0.8)))
+    text = prose(1, (1500, 0.8))
+    assert engine.run(text) < 1.06 * best_fixed(DENSE, text)
+
+
+@pytest.mark.parametrize(("before", "after"), [(SLOW_LINKS, DENSE), (DENSE, SLOW_LINKS)], ids=["fall", "rise"])
+def test_costs_that_drift_are_measured_again(before, after):
+    engine = Engine(before)
+    engine.run(prose(0, (500, 0.6)))
+    engine.costs = after
+    engine.run(prose(1, (2500, 0.6)))
+    text = prose(2, (1000, 0.6))
+    assert engine.run(text) < 1.04 * best_fixed(after, text)
+
+
+@pytest.mark.parametrize("has_drafter", [False, True], ids=["alone", "with a drafter"])
+def test_an_edit_of_the_prompt_takes_few_steps(has_drafter):
+    engine = Engine(DENSE, has_drafter=has_drafter)
+    assert engine.run(edit(0, rate=0.5)) < plain(DENSE) / 4
+    assert len(engine.shapes) < 1000 / 4
+
+
+@pytest.mark.parametrize("words", [50_000, 30, 6, 3])
+@pytest.mark.parametrize("costs", [DENSE, EXPERTS], ids=["dense", "experts"])
+def test_text_whose_repeats_lead_nowhere_is_soon_left_alone(costs, words):
+    assert Engine(costs, has_drafter=False).run(prose(0, (1000, 0), words=words)) <= 1.02 * plain(costs)
+
+
+def test_a_choice_keeps_to_its_limits_and_spends_nothing():
+    engine = Engine(DENSE)
+    engine.run(prose(0, (120, 1)))
+    sequences = [engine.sequence(prose(1, (100, 1)))]
+    assert len({engine.policy.choose(sequences, [7], 7).num_draft_tokens for _ in range(50)}) == 1
+    assert engine.policy.choose(sequences, [7], 3).num_draft_tokens <= 3
+    assert engine.policy.choose(sequences, [2], 7).num_draft_tokens <= 2
+    assert engine.policy.choose(sequences, [0], 7) is None
+
+
+def test_a_fixed_number_of_drafts_is_the_least_in_the_batch():
+    def choose(*fixed, has_drafter=True, longest=7):
+        engine = Engine(DENSE, has_drafter=has_drafter)
+        return engine.policy.choose([engine.sequence(edit(0), each) for each in fixed], [7] * len(fixed), longest)
+
+    assert choose(4, 2, None) == (2, True, [[], [], []])
+    assert choose(4, 0) is choose(5) is choose(4, longest=3) is None
+    length, use_drafter, [lookup] = choose(4, has_drafter=False)
+    assert (length, use_drafter, len(set(lookup))) == (4, False, 4)
