@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from support.kernel_cases import MIXED_SPANS, as_fp8, attention_case, delta_case, heads_of, packed_case
+from support.round_cases import random_round
 from tplocal.core.spec.quant import WHOLE
 from tplocal.core.worker.kernels import gpu
 from tplocal.core.worker.kernels.cuda import compiler, launcher
@@ -122,6 +123,8 @@ def unquantised_cases():
         gpu.fused_experts(rows_of(tokens, 4096), experts, *gpu.route(rows_of(tokens, 8), 2, True))
     with suppress(RuntimeError):  # nothing runs, so its sum is wrong
         launcher.self_test(x.device)
+    gpu.begin_round(tensors := random_round(2, 5, 0))
+    gpu.accept_drafts(tensors)
     yield "shared expert"
     gpu.route(rows_of(1, 257), 8, True, shared=True)
 

@@ -59,7 +59,7 @@ def _begin_round_kernel(
     draft_tokens = rows * draft_stride + sequence
     tl.store(input_ids + tokens, tl.where(rows == 0, token_id, drafts), mask)
     tl.store(positions + tokens, own_positions, mask)
-    tl.store(slots + tokens, slot + 0 * rows, mask)
+    tl.store(slots + tokens, slot, mask)
     tl.store(newest_ids + sequence, token_id)
     tl.store(draft_positions + draft_tokens, own_positions, mask)
     tl.store(draft_slots + sequence, slot)
@@ -101,7 +101,7 @@ def _accept_drafts_kernel(
     count = tl.maximum(tl.min(tl.where(rejected, rows, _MAX_WIDTH)) - 1, 0)
 
     slot = tl.load(header + _SLOT)
-    tl.store(sampled + tokens, _NO_TOKEN + 0 * rows, mask & (rows > count))
+    tl.store(sampled + tokens, _NO_TOKEN, mask & (rows > count))
     tl.store(last_sampled + slot, tl.sum(tl.where(rows == count, own_sampled, 0)))
     tl.store(last_accepted + slot, count)
     tl.store(num_accepted + sequence, count)
