@@ -53,6 +53,8 @@ def reply_figures(generation: Generation) -> str:
     parts = [counted(len(generation.tokens), "token")]
     if generation.tokens_per_second:
         parts.append(f"{generation.tokens_per_second:.1f} tok/s")
+    if generation.accepted_draft_tokens and generation.tokens_per_step:
+        parts.append(f"{generation.tokens_per_step:.1f} a step")
     if generation.first_token_seconds:
         parts.append(f"first in {generation.first_token_seconds:.2f} s")
     if generation.cached_tokens:

@@ -21,10 +21,18 @@ from tplocal.core.errors import ContextOverflowError, InputError, RankError, Tpl
 from tplocal.core.launch.events import EventHandler, StatsChanged
 from tplocal.core.launch.process import RankProcess
 from tplocal.core.plan.plan import Plan
-from tplocal.core.protocol.reports import EmbeddingOutput, EngineOutputs, Measured, RequestOutput, SchedulerStats
+from tplocal.core.protocol.reports import (
+    DraftTokens,
+    EmbeddingOutput,
+    EngineOutputs,
+    Measured,
+    RequestOutput,
+    SchedulerStats,
+)
 from tplocal.core.protocol.requests import (
     TOKEN_BYTES,
     Abort,
+    DraftBitmasks,
     EmbeddingRequest,
     EvictPrefixes,
     GrammarBitmask,
@@ -261,6 +269,15 @@ class EngineClient:
         except BaseException as error:  # a panic in llguidance is not an Exception, and must end only this request
             generation._finish(InputError(f"The schema cannot be enforced: {error}.", code="unsupported_schema"))
 
+    def _send_draft_bitmasks(self, drafts: DraftTokens) -> None:
+        """Rank 0 waits for an answer, so it gets one even if the request has ended or its grammar panics."""
+        bitmasks = []
+        try:
+            if constraint := self._constraints.get(drafts.id):
+                bitmasks = constraint.draft_bitmasks(drafts.token_ids)
+        finally:
+            self._require_rank0().send(DraftBitmasks(drafts.id, drafts.round_id, bitmasks))
+
     def _require_rank0(self) -> RankProcess:
         if self._end_cause or not self._rank0:
             raise self._end_cause or InputError("The model is still starting.", code="not-ready")
@@ -284,7 +301,10 @@ class EngineClient:
             rank0.send(TokenizerSize(size))  # ahead of any request
         self._rank0 = rank0
 
-    def deliver(self, rank: int, report: EngineOutputs | Measured) -> None:
+    def deliver(self, rank: int, report: EngineOutputs | DraftTokens | Measured) -> None:
+        if isinstance(report, DraftTokens):
+            self._grammar_threads.submit(self._send_draft_bitmasks, report)
+            return
         if isinstance(report, Measured):
             if self._measurements:
                 self._measurements.put((rank, report.value))
@@ -293,6 +313,9 @@ class EngineClient:
         self.stats = report.stats
         for output in report.outputs:
             self._route(output)
+        if self._constraints:
+            for request_id in {output.id for output in report.outputs}:
+                self._follow_constraint(request_id)
         for embedding in report.embeddings:
             self._route_embedding(embedding)
         if stats_changed:
@@ -309,9 +332,13 @@ class EngineClient:
             return
         generation._receive(output)
         self.metrics.record_token(generation)
-        constraint = self._constraints.get(output.id)
-        if constraint and len(generation.tokens) >= constraint.starts_at:
-            self._grammar_threads.submit(self._send_bitmask, output.id, generation, constraint)
+
+    def _follow_constraint(self, request_id: int) -> None:
+        """One bitmask a step, however many tokens that gave."""
+        generation = self._open.get(request_id)
+        constraint = self._constraints.get(request_id)
+        if generation and constraint and len(generation.tokens) >= constraint.starts_at:
+            self._grammar_threads.submit(self._send_bitmask, request_id, generation, constraint)
 
     def _route_embedding(self, output: EmbeddingOutput) -> None:
         with self._lock:

@@ -27,6 +27,7 @@ class Generation:
         self.cached_tokens = 0
         self.draft_tokens = 0  # proposed by speculation
         self.accepted_draft_tokens = 0
+        self.decode_steps = 0  # those that gave its tokens after the first
         self.tokens: list[int] = []  # a stop token is among them, but not in the text
         self.choices: list[SampledToken] = []  # the same, with any logprobs
         self.prompt_scores: list[SampledToken] = []
@@ -35,6 +36,7 @@ class Generation:
         self._stops = stops
         self._min_tokens = min_tokens  # a stop string among so many first tokens is text
         self._release = release
+        self._step_tokens_left = 0  # of the step whose tokens are arriving
         self._deltas: list[str] = []
         self._failure: TplocalError | None = None
         self._lock = threading.RLock()
@@ -76,6 +78,11 @@ class Generation:
     def tokens_per_second(self) -> float | None:
         """From the first token to the last, as they reached this process."""
         return (len(self.tokens) - 1) / (self._last_at - self._first_at) if len(self.tokens) > 1 else None
+
+    @property
+    def tokens_per_step(self) -> float | None:
+        """After the first token. It is 1 unless drafts were accepted."""
+        return (len(self.tokens) - 1) / self.decode_steps if self.decode_steps else None
 
     def cancel(self) -> None:
         """End the answer here. What has been generated stays."""
@@ -141,6 +148,11 @@ class Generation:
                 self._first_at = self._last_at
                 self.cached_tokens = output.num_cached_tokens
                 self.prompt_scores = output.prompt_logprobs or []
+            elif self._step_tokens_left:
+                self._step_tokens_left -= 1
+            else:
+                self.decode_steps += 1
+                self._step_tokens_left = output.num_accepted
             self.draft_tokens += output.num_drafted
             self.accepted_draft_tokens += output.num_accepted
             self.tokens.append(output.sampled.token)

@@ -8,6 +8,7 @@ from tplocal.core.client.generation import Generation
 
 _SECONDS = [round(scale * step, 6) for scale in (0.001, 0.01, 0.1, 1, 10, 100) for step in (1, 2.5, 5)]
 _TOKENS = [scale * step for scale in (1, 10, 100, 1000, 10_000, 100_000) for step in (1, 2, 5)]
+_TOKENS_PER_STEP = [1, 1.1, 1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, 4, 5, 6, 8]
 
 
 class Metrics:
@@ -38,12 +39,15 @@ class Metrics:
         )
         self._prompt_lengths = self._histogram("request_prompt_tokens", "The lengths of prompts.", _TOKENS)
         self._output_lengths = self._histogram("request_generation_tokens", "The lengths of answers.", _TOKENS)
+        self._tokens_per_step = self._histogram(
+            "request_tokens_per_step", "An answer's mean tokens a step.", _TOKENS_PER_STEP, prefix="tplocal"
+        )
 
     def _counter(self, name: str, description: str) -> Counter:
         return Counter(f"vllm:{name}", description, ["model_name"], registry=self.registry).labels(self._model_name)
 
-    def _histogram(self, name: str, description: str, buckets: Sequence[float]) -> Histogram:
-        histogram = Histogram(f"vllm:{name}", description, ["model_name"], registry=self.registry, buckets=buckets)
+    def _histogram(self, name: str, description: str, buckets: Sequence[float], prefix: str = "vllm") -> Histogram:
+        histogram = Histogram(f"{prefix}:{name}", description, ["model_name"], registry=self.registry, buckets=buckets)
         return histogram.labels(self._model_name)
 
     def record_embeddings(self, request: Generation) -> None:
@@ -69,4 +73,6 @@ class Metrics:
             self._output_lengths.observe(len(generation.tokens))
             if generation.tokens_per_second:
                 self._tpot.observe(1 / generation.tokens_per_second)
+            if generation.tokens_per_step:
+                self._tokens_per_step.observe(generation.tokens_per_step)
             self._success[generation.finish_reason].inc()

@@ -55,6 +55,7 @@ class RequestTrace:
         rate = None
         if first_at is not None and output_tokens > len(started) and last_at > first_at:
             rate = (output_tokens - len(started)) / (last_at - first_at)
+        steps = sum(each.decode_steps for each in started)
         return RequestEnded(
             route=self._route,
             client=self._client,
@@ -68,6 +69,7 @@ class RequestTrace:
             tokens_per_second=rate,
             draft_tokens=sum(each.draft_tokens for each in generations),
             accepted_draft_tokens=sum(each.accepted_draft_tokens for each in generations),
+            tokens_per_step=(output_tokens - len(started)) / steps if steps else None,
             finish_reason="cancelled" if abandoned else ",".join(reasons),
             error="" if abandoned else self._error,
         )

@@ -112,6 +112,7 @@ class RequestEnded:
     tokens_per_second: float | None = None
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    tokens_per_step: float | None = None  # of each answer
     finish_reason: str = ""
     error: str = ""
 
@@ -134,6 +135,8 @@ class RequestEnded:
             fields.append(f"rate={self.tokens_per_second:.1f}tok/s")
         if self.draft_tokens:
             fields.append(f"drafts={self.accepted_draft_tokens}/{self.draft_tokens}")
+        if self.draft_tokens and self.tokens_per_step:
+            fields.append(f"step={self.tokens_per_step:.2f}tok")
         fields.append(f"total={self.seconds:.2f}s")
         if self.error:
             fields.append(f"error={self.error}")

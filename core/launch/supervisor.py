@@ -13,7 +13,17 @@ from tplocal.core.launch.handle import RankHandle, RankReader, earliest_phase
 from tplocal.core.launch.host_store import HostStore
 from tplocal.core.launch.process import RankProcess
 from tplocal.core.plan.plan import Plan
-from tplocal.core.protocol.reports import Crash, EngineOutputs, Finding, Measured, Phase, Progress, Report, StepProgress
+from tplocal.core.protocol.reports import (
+    Crash,
+    DraftTokens,
+    EngineOutputs,
+    Finding,
+    Measured,
+    Phase,
+    Progress,
+    Report,
+    StepProgress,
+)
 
 # How long each phase may go without progress. For `ready`, the limit applies to one step.
 PHASE_SECONDS: dict[Phase, float] = {
@@ -80,7 +90,7 @@ class SupervisedClient(Protocol):
 
     def attach(self, driver_rank: RankProcess, /) -> None: ...
 
-    def deliver(self, rank: int, report: EngineOutputs | Measured, /) -> None: ...
+    def deliver(self, rank: int, report: EngineOutputs | DraftTokens | Measured, /) -> None: ...
 
     def end(self, cause: TplocalError, /) -> None: ...
 
@@ -165,7 +175,7 @@ class Supervisor:
         if not isinstance(report, StepProgress):
             self._watchdog.progress()
         match report:
-            case EngineOutputs() | Measured():
+            case EngineOutputs() | DraftTokens() | Measured():
                 self._client.deliver(rank.rank, report)
             case Progress(phase):
                 rank.phase = phase
