@@ -39,6 +39,7 @@ from tplocal.core.protocol.requests import (
     Measure,
     Request,
     TokenizerSize,
+    TokenScripts,
 )
 from tplocal.core.protocol.sampling_params import SamplingParams, parse_sampling
 from tplocal.core.spec.cache import PAGE_TOKENS
@@ -79,6 +80,8 @@ class EngineClient:
         self._open: dict[int, Generation] = {}
         self._constraints: dict[int, Constraint] = {}
         self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "tplocal-grammar")
+        # This takes half a second, which passes while the ranks load.
+        self._scripts = self._grammar_threads.submit(lambda: codec.scripts) if scheduler_config.draft_vocab else None
         self._lock = threading.Lock()
         self._end_cause: TplocalError | None = None
         self._measurements: queue.SimpleQueue[tuple[int, float] | TplocalError] | None = None
@@ -299,6 +302,8 @@ class EngineClient:
         size = self.codec.tokenizer_size
         if size and size < self.plan.checkpoint.model.vocab_size:
             rank0.send(TokenizerSize(size))  # ahead of any request
+        if self._scripts:
+            rank0.send(TokenScripts(self._scripts.result()))
         self._rank0 = rank0
 
     def deliver(self, rank: int, report: EngineOutputs | DraftTokens | Measured) -> None:

@@ -3,17 +3,18 @@
 from collections.abc import Callable
 
 from tplocal.core.errors import InputError
+from tplocal.core.models.gemma4_assistant import ASSISTANT_TYPES, describe_assistant
 from tplocal.core.spec.hf_config import HFConfig, NotNativeError
 from tplocal.core.spec.model import AnyDrafterSpec, ModelSpec
 
 _DFLASH, _DSPARK, _ASSISTANT, _EAGLE = "DFlash", "DSpark", "Gemma assistant", "EAGLE"
-_FAMILIES: dict[str, Callable[[HFConfig, ModelSpec], AnyDrafterSpec]] = {}
+_FAMILIES: dict[str, Callable[[HFConfig, ModelSpec], AnyDrafterSpec]] = {_ASSISTANT: describe_assistant}
 
 
 def drafter_family(config: HFConfig) -> str | None:
     """Its name for users, or None for a model. Many drafters have the `model_type` of the layers that they use."""
     stated = " ".join(str(config.get(key, "")) for key in ("architectures", "speculators_model_type")).lower()
-    if config.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant"):
+    if config.get("model_type") in tuple(ASSISTANT_TYPES):
         return _ASSISTANT
     if "dspark" in stated:
         return _DSPARK

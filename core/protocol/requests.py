@@ -65,6 +65,12 @@ class TokenizerSize(Struct, tag=True):
     num_tokens: int
 
 
+class TokenScripts(Struct, tag=True):
+    """For a reduced draft head. Tokens of the same writing system have the same byte, at the index of their id."""
+
+    scripts: bytes
+
+
 class Measure(Struct, tag=True):
     """Rank 0 passes this on, and every rank answers with `Measured`.
 
@@ -83,6 +89,7 @@ EngineCommand = (
     | DraftBitmasks
     | Abort
     | TokenizerSize
+    | TokenScripts
     | Measure
     | SetHostIndex
     | EvictPrefixes

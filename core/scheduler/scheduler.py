@@ -97,6 +97,10 @@ class Scheduler:
     def awaits_grammar(self, request_id: int) -> bool:
         return request_id in self._sequences and self._sequences[request_id].awaits_grammar
 
+    def set_token_scripts(self, scripts: bytes) -> None:
+        if self._draft_vocab:
+            self._draft_vocab.set_scripts(scripts)
+
     def set_host_index(self, entries: dict[CacheKind, list[HostEntry]] | None) -> None:
         self._kv_cache.set_host_index(entries)
 

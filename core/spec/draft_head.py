@@ -1,7 +1,7 @@
 """The reduced LM head that a drafter uses in place of the target's: some of its rows, in 4 bits.
 
 It is loaded with the lowest token ids, which BPE orders roughly by frequency in English and code. Its first rows are
-static. The others are a cache of the tokens in use, whatever their language: see scheduler/draft_vocab.py.
+static. The others follow the tokens and the scripts in use: see scheduler/draft_vocab.py.
 """
 
 from msgspec import Struct
@@ -15,7 +15,8 @@ DRAFT_HEAD_ROLE = "draft_head"
 UPDATE_BLOCK_ROWS = 512
 # tests/benchmarks/draft_coverage.py measures what these sizes cover.
 _NUM_ROWS = 49_152
-_NUM_STATIC_ROWS = 32_768
+_NUM_STATIC_ROWS = 16_384
+_NUM_SCRIPT_ROWS = 24_576
 _INT4 = QuantConfig(code="int4", layout=None, group=128, zeros=True)
 
 
@@ -25,6 +26,7 @@ class DraftHeadSpec(Struct, frozen=True, kw_only=True):
     hidden_size: int
     num_rows: int = _NUM_ROWS
     num_static_rows: int = _NUM_STATIC_ROWS
+    num_script_rows: int = _NUM_SCRIPT_ROWS  # of the dynamic ones. The rest, at least one, hold recent tokens
 
     @classmethod
     def of(cls, head: LinearSpec) -> "DraftHeadSpec | None":

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from tplocal.core.errors import Fix
 from tplocal.core.settings import Dtype
+from tplocal.core.spec.assistant import AssistantSpec
 from tplocal.core.spec.cache import CacheKind, CacheSpec
 from tplocal.core.spec.decoder_layer import DecoderLayerBytes, DecoderLayerSpec
 from tplocal.core.spec.mtp import MTPSpec
@@ -19,7 +20,7 @@ from tplocal.core.spec.shard import VOCAB, DecoderLayerShard, LayerShard, ModelS
 from tplocal.core.spec.weights import LinearSpec, NormSpec, WeightSpec, norm_weights
 
 # Every kind of drafter, so that a spec can be decoded from a message.
-AnyDrafterSpec = MTPSpec
+AnyDrafterSpec = MTPSpec | AssistantSpec
 
 
 class PerLayerEmbeddingSpec(Struct, frozen=True):

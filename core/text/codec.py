@@ -23,6 +23,7 @@ from tplocal.core.text.parsers.output_parser import detect_tool_format
 from tplocal.core.text.prompt_limit import encode_within
 from tplocal.core.text.template import ChatTemplate
 from tplocal.core.text.token_cache import TokenCache, can_cut_before
+from tplocal.core.text.token_scripts import token_scripts
 from tplocal.core.text.tokenizer import Encoder, Tokenizer, load_tokenizer, special_tokens
 
 if TYPE_CHECKING:  # llguidance is imported by the first request that needs it
@@ -71,6 +72,11 @@ class Codec:
     @property
     def max_counted_tokens(self) -> int:
         return max(2 * self.context, _MIN_COUNTED_TOKENS)
+
+    @cached_property
+    def scripts(self) -> bytes:
+        """The writing system of each token."""
+        return token_scripts(self._tokenizer) if self._tokenizer else b""
 
     def close(self) -> None:
         """Ends the conversations that are being rendered, which would otherwise hold up the program's exit."""

@@ -18,6 +18,7 @@ from tplocal.core.protocol.requests import (
     Measure,
     Request,
     TokenizerSize,
+    TokenScripts,
 )
 from tplocal.core.protocol.steps import WorkerCommand
 from tplocal.core.scheduler.scheduler import ScheduledBatch, Scheduler
@@ -109,6 +110,8 @@ class EngineCore:
                 self._scheduler.abort_request(request_id)
             case TokenizerSize(num_tokens):
                 self._worker.sampler.tokenizer_size = num_tokens
+            case TokenScripts(scripts):
+                self._scheduler.set_token_scripts(scripts)
             case SetHostIndex(entries):
                 self._scheduler.set_host_index(entries)
             case EvictPrefixes():

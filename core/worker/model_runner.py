@@ -173,6 +173,7 @@ class ModelRunner:
                 layer_context=context,
                 model=model,
                 shard=config.shard,
+                vocab_sizes=config.vocab_sizes,
                 caches=self.caches[0],
                 num_slots=self._config.max_num_seqs + 1,
                 embed=self._decoder.embedding,

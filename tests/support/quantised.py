@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from support.checkpoints import edit_json, save_byte_tokenizer, save_tiny
+from tplocal.core.worker.loader.quantize import quantize_int4
 
 # Seven groups of 128 in the MLP, and heads that cut the groups of the attention's output in the middle.
 WIDTHS = {
@@ -218,3 +219,10 @@ def save_quantised(root, name):
     base = save_base(root / "base", family)
     _save_reference(root / "reference", base, write(base, root / "quantised", **options))
     return root / "quantised", root / "reference"
+
+
+def rounded_to_int4(weight):
+    """A dense matrix, as it is after quantisation on load."""
+    padded = torch.nn.functional.pad(weight.float(), (0, -weight.shape[1] % 128)).clone()
+    codes, scales, zeros = quantize_int4(padded.view(len(weight), 1, -1, 128))
+    return ((codes[:, 0].float() - zeros[..., None]) * scales[..., None]).flatten(1)[:, : weight.shape[1]]

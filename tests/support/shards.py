@@ -7,17 +7,21 @@ import os
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import torch
 
 from tplocal.core.checkpoint.resolve import resolve
 from tplocal.core.hardware.discovery import discover
 from tplocal.core.launch.spawn import worker_config_of
+from tplocal.core.plan import choice
 from tplocal.core.plan.planner import make_plan
+from tplocal.core.plan.spec_decode import with_chosen_drafter
 from tplocal.core.protocol.reports import SampledToken
 from tplocal.core.protocol.requests import Request
 from tplocal.core.protocol.sampling_params import SamplingParams
 from tplocal.core.protocol.steps import CacheUpdate, ScheduledSequence, SchedulerOutput
+from tplocal.core.quant.on_load import with_cheap_drafter
 from tplocal.core.scheduler.scheduler import Scheduler
 from tplocal.core.settings import parse_settings
 from tplocal.core.worker.arena import allocate_weights
@@ -63,6 +67,12 @@ class _Threads(Communicator):
 def cpu_plan(folder, **options):
     settings = parse_settings({"gpus": "cpu", "context": 512, "dtype": "float32", "host_cache": "off", **options})
     return make_plan(resolve(str(folder), settings.used_draft), discover(), settings)
+
+
+def cheap_drafter_plan(folder, **options):
+    """With the drafter quantised and its head reduced, as they otherwise are only in 16 bits on a GPU."""
+    with mock.patch.object(choice, "with_chosen_drafter", lambda *args: with_cheap_drafter(with_chosen_drafter(*args))):
+        return cpu_plan(folder, **options)
 
 
 def loaded(plan, rank, device="cpu"):

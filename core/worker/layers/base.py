@@ -31,6 +31,7 @@ class LayerContext:
     prefix: str = ""  # completes the roles of a decoder layer's weights
     cache: dict[str, Tensor] = field(default_factory=dict)  # by the names of the layer's `CacheSpec`s
     adds_bias: bool = True  # of a row-parallel matmul, which must enter the all-reduce only once
+    rope_offset: int = 0  # a token is rotated as if it lay so many positions later
     _rotary_tables: dict[Rope, Tensor] = field(default_factory=dict)  # shared by all layers
 
     def for_layer(self, prefix: str, cache: dict[str, Tensor]) -> "LayerContext":
@@ -52,7 +53,7 @@ class LayerContext:
     def cos_sin(self, rope: Rope) -> Tensor:
         if rope not in self._rotary_tables:
             self._rotary_tables[rope] = rotary_table(rope, self.max_model_len, self.communicator.device)
-        return self._rotary_tables[rope]
+        return self._rotary_tables[rope][self.rope_offset :]
 
 
 class Norm:

@@ -24,6 +24,7 @@ class DrafterContext:
     layer_context: LayerContext
     model: ModelSpec
     shard: ModelShard
+    vocab_sizes: list[int]  # of every rank's shard
     caches: Caches
     num_slots: int  # the padding slot, which is the last, included
     embed: Callable[[Tensor], Tensor]  # from token ids to their scaled embeddings

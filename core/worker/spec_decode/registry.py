@@ -2,7 +2,11 @@
 
 from collections.abc import Callable
 
+from tplocal.core.worker.spec_decode.assistant import AssistantDrafter
 from tplocal.core.worker.spec_decode.drafter import Drafter, DrafterContext
 from tplocal.core.worker.spec_decode.mtp import MTPDrafter
 
-DRAFTERS: dict[str, Callable[[DrafterContext], Drafter]] = {"mtp": MTPDrafter}  # by `DrafterSpec.kind`
+DRAFTERS: dict[str, Callable[[DrafterContext], Drafter]] = {
+    "mtp": MTPDrafter,
+    "assistant": AssistantDrafter,
+}  # by `DrafterSpec.kind`
