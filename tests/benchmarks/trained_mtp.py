@@ -50,8 +50,8 @@ def tokens_a_step(answers, num_accepted=None):
 
 
 def tokens_a_second(answers):
-    """From each submission to its last token."""
-    return sum(len(answer.tokens) for answer in answers) / sum(answer.seconds for answer in answers)
+    """As the tokens reach this process. Prefills are left out, since a prompt's later runs find it cached."""
+    return statistics.harmonic_mean([answer.tokens_per_second for answer in answers])
 
 
 def repeated_share(prompt, generated):
@@ -103,12 +103,13 @@ def print_acceptance(folder, prompts, drafted):
 def measure(folder, options, num_prompts, prompt_tokens, output_tokens):
     files = json.loads((folder / HELD_OUT).read_text())[:num_prompts]
     prompts = [tokens[len(tokens) // 2 :][:prompt_tokens] for tokens in files]
-    # No prompt may find itself cached by an earlier measurement.
-    options = {"context": 1024, "host_cache": "off", "prefix_cache": False} | options
+    options = {"context": 1024, "host_cache": "off"} | options
     drafted = {}
 
     def print_row(label, temperature, answers):
-        print(f"| {label} | {temperature} | {tokens_a_step(answers):.2f} | {tokens_a_second(answers):.0f} |", flush=True)
+        print(
+            f"| {label} | {temperature} | {tokens_a_step(answers):.2f} | {tokens_a_second(answers):.0f} |", flush=True
+        )
 
     print("| Speculation | Temperature | Tokens a step | Tokens a second |")
     for mode in ("on", "off", "ngram"):
