@@ -25,7 +25,7 @@ from tplocal.core.plan.planner import make_plan
 from tplocal.core.settings import Settings
 from tplocal.core.units import format_bytes, format_seconds
 
-Status = Literal["fits", "too-large", "incomplete", "unsupported"]
+Status = Literal["fits", "too-large", "incomplete", "unsupported", "drafter"]
 
 _OTHER_SUFFIXES = (".gguf", ".onnx", ".pth", ".pt", ".h5", ".msgpack")
 _MAX_FORMAT_CHARS = 40
@@ -110,7 +110,7 @@ def _format(entry: Entry, weights: list[Path]) -> str:
 
 def _fit(entry: Entry, folder: Path, weights: list[Path], machine: Machine) -> Fit:
     if isinstance(entry.sketch, TplocalError):
-        return Fit("unsupported", entry.sketch.message)
+        return Fit("drafter" if entry.sketch.code == "drafter" else "unsupported", entry.sketch.message)
     if weights and not any(path.suffix in WEIGHT_SUFFIXES for path in weights):
         return Fit("unsupported", "Its weights are in a format that is not supported.")
     try:

@@ -16,9 +16,17 @@ from tplocal.core.plan.findings import shortfall
 from tplocal.core.plan.links import Need
 from tplocal.core.plan.parallel_plan import RankPlan
 from tplocal.core.plan.plan import Plan
+from tplocal.core.settings import DTYPE_BYTES
+from tplocal.core.spec.drafter import DrafterKind
 from tplocal.core.text.printable import printable
 from tplocal.core.units import format_bytes, format_parameters
 
+_DRAFTER_NAMES: dict[DrafterKind, str] = {
+    "mtp": "{}'s MTP layer",
+    "dflash": "the DFlash drafter {}",
+    "dspark": "the DSpark drafter {}",
+    "assistant": "the assistant {}",
+}
 # The glyphs differ as well as the colours, for output without colour.
 _LEGEND = (
     ("█", "blue", "weights"),
@@ -67,8 +75,8 @@ def _verdict(plan: Plan) -> Text:
         text.append(f"\n{_capacity(plan)}")
         if plan.max_context > parallel.context:
             text.append(f"\n--context max gives {plan.max_context:,} tokens")
-        if draft := plan.checkpoint.draft:
-            text.append(f"\nRank 0 also holds the draft model, {printable(draft.name)}, whose gain is not predicted")
+        if drafting := _drafting(plan):
+            text.append(f"\n{drafting}, whose gain is not predicted")
         if plan.disk:
             text.append(f"\nA launch downloads {format_bytes(plan.disk.need_bytes)}")
     return text
@@ -80,6 +88,19 @@ def _capacity(plan: Plan) -> str:
         return f"Texts of up to {parallel.context:,} tokens, vectors of {embedder.dimensions:,} numbers"
     tokens = f"Context {parallel.context:,} tokens, cache {parallel.scheduler_config.cache_tokens:,} tokens"
     return f"{tokens}, {format_speed(parallel.tokens_per_second)} tok/s predicted"
+
+
+def _drafting(plan: Plan) -> str:
+    """Empty where nothing is loaded for it."""
+    checkpoint, model = plan.checkpoint, plan.checkpoint.model
+    if draft := checkpoint.draft_model:
+        return f"Rank 0 also holds the draft model, {printable(draft.name)}"
+    if not (model.is_native and model.drafter):
+        return ""
+    shards = (rank.shard for rank in plan.parallel.ranks if rank.shard)
+    size = format_bytes(sum(model.drafter_bytes(DTYPE_BYTES[plan.dtype], shard) for shard in shards))
+    source = printable(checkpoint.draft.name) if checkpoint.draft else "the model"
+    return f"Tokens are guessed by {_DRAFTER_NAMES[model.drafter.kind].format(source)} ({size} of the weights)"
 
 
 def format_speed(tokens_per_second: float) -> str:

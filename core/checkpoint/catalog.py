@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tplocal.core.checkpoint.checkpoint import CONFIG, Checkpoint, read_config
+from tplocal.core.checkpoint.drafters import with_declared_mtp
 from tplocal.core.checkpoint.files import MAX_CONFIG_BYTES, read_json
 from tplocal.core.checkpoint.hub_cache import (
     all_snapshots,
@@ -77,7 +78,7 @@ class Entry:
 
 def _sketched(config: dict[str, Any]) -> AnyModelSpec:
     """Counting takes seconds, which only a mixture is worth: its estimate can be several times too large."""
-    model = describe(config)
+    model = with_declared_mtp(describe(config), config)
     return with_meta_counts(model, config) if not model.is_native and model.expert_parameters else model
 
 

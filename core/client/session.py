@@ -274,7 +274,8 @@ class Session:
         checkpoint = resolve(
             settings.model, settings.used_draft, revision=settings.revision, stop=self._cancel, notify=self._notify
         )
-        if not self._random_weights:
+        # A drafter's weights are loaded with its target's, so they cannot be random on their own.
+        if not self._random_weights or (checkpoint.tensors and checkpoint.separate_drafter):
             checkpoint.require_weights()
         return checkpoint
 

@@ -26,11 +26,14 @@ def drafter_family(config: HFConfig) -> str | None:
 
 
 def refuse_drafter(config: HFConfig) -> None:
-    if family := drafter_family(config):
-        target = made_for(config) or "the model that it was made for"
-        remedy = f"Run {target}." if family == _EAGLE else f"Run {target}, and give this one as --draft."
-        message = f"This is no model but a drafter ({family}), which only guesses another model's tokens."
-        raise InputError(message, remedy, code="unsupported-model")
+    """For a config that was given as the model."""
+    if not (family := drafter_family(config)):
+        return
+    target = made_for(config) or "the model that it was made for"
+    message = f"This is no model but a drafter ({family}), which only guesses another model's tokens."
+    if family == _EAGLE:
+        raise InputError(message, f"Run {target}.", code="unsupported-model")
+    raise InputError(message, f"Run {target}, and give this one as --draft.", code="drafter")
 
 
 def describe_drafter(config: HFConfig, target: ModelSpec) -> AnyDrafterSpec:

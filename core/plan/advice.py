@@ -15,9 +15,10 @@ import msgspec
 from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.errors import TplocalError
 from tplocal.core.models.registry import AnyModelSpec, describe
-from tplocal.core.plan.choice import USUAL_CONTEXT, choose
+from tplocal.core.plan.choice import choose
 from tplocal.core.plan.findings import has_scattered_groups
 from tplocal.core.plan.lossy import PERPLEXITY_RISE, Quantize
+from tplocal.core.plan.placement import USUAL_CONTEXT
 from tplocal.core.plan.plan import Plan
 from tplocal.core.settings import Settings
 

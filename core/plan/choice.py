@@ -18,31 +18,38 @@ from tplocal.core.plan.lossy import with_lossy_settings
 from tplocal.core.plan.multinode import pooled_cards, pooled_devices
 from tplocal.core.plan.native import AMPERE
 from tplocal.core.plan.parallel_plan import ParallelPlan
-from tplocal.core.plan.placement import Goal
+from tplocal.core.plan.placement import USUAL_CONTEXT, Goal
 from tplocal.core.plan.search import Devices, Search
 from tplocal.core.plan.spec_decode import validated_draft_model, with_chosen_drafter
 from tplocal.core.quant.on_load import with_cheap_drafter
 from tplocal.core.settings import DTYPE_BYTES, Dtype, Settings
 from tplocal.core.units import counted
 
-# Without --context, the cards are chosen for this many tokens.
-USUAL_CONTEXT = 32_768
 # With less than this a model is of no use, and counts as not fitting.
 _SHORTEST_CONTEXT = 1024
 # Vectors are stored and compared for a long time, so up to this size a float32 embedding model stays in float32.
 _SMALL_EMBEDDER_PARAMETERS = 10**9
+# MTP is worth taking further cards for, unless a plain step on them takes so many times as long.
+MTP_MAX_SLOWDOWN = 1.3
 
 
 def choose(checkpoint: Checkpoint, machine: Machine, settings: Settings, num_stages: int = 1) -> "Choice":
-    """MTP is on without being asked for, so it gives way where it would cost any of the wanted context."""
+    """MTP is on without being asked for, so it gives way to the wanted context, and to much faster cards."""
     choice = Choice(checkpoint, machine, settings, num_stages)
     plain = choice.without_mtp
-    if not plain or choice.target_context >= choice.wanted_context:
-        return choice
-    if choice.target_context and choice.target_context >= plain.target_context:
+    if not plain or _mtp_pays(choice, plain):
         return choice
     plain.with_mtp = choice
     return plain
+
+
+def _mtp_pays(choice: "Choice", plain: "Choice") -> bool:
+    context = choice.target_context
+    if context < choice.wanted_context and (not context or context < plain.target_context):
+        return False
+    if choice.tp or len(choice.picked) < 2:
+        return True
+    return choice.parallel.tokens_per_second * MTP_MAX_SLOWDOWN >= plain.parallel.tokens_per_second
 
 
 class Choice:

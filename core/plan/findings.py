@@ -11,7 +11,7 @@ from tplocal.core.hardware.torch_build import build_problems, can_run
 from tplocal.core.hardware.transports import TRANSPORTS
 from tplocal.core.models import yarn
 from tplocal.core.models.registry import AnyModelSpec
-from tplocal.core.plan.choice import Choice
+from tplocal.core.plan.choice import Choice, choose
 from tplocal.core.plan.fit import Fit
 from tplocal.core.plan.links import Need, ideal_fabric
 from tplocal.core.plan.native import AMPERE
@@ -20,7 +20,7 @@ from tplocal.core.plan.plan import IdleGpu, Plan
 from tplocal.core.plan.search import EARNING
 from tplocal.core.plan.shortage import lossless_way_to_fit, memory_problems
 from tplocal.core.plan.spec_decode import SLOW_DRAFT_SHARE
-from tplocal.core.settings import Settings
+from tplocal.core.settings import Settings, with_fix
 from tplocal.core.spec.layer import projections_of
 from tplocal.core.spec.weights import Projection
 from tplocal.core.units import GIB, ceil_div, format_bytes
@@ -179,16 +179,31 @@ def _keeps_act_order(projection: Projection, tp: int) -> bool:
 def _draft_problems(plan: Plan, choice: Choice) -> Iterator[Problem]:
     settings = choice.settings
     if choice.with_mtp and plan.fits:
-        context = choice.with_mtp.target_context
-        cost = f"leave memory for only {context:,} tokens of context" if context else "not fit"
-        message = f"The model's MTP layer is left out, since it would {cost}. Only repeated text is guessed."
-        remedy = f"For faster answers, use --context {context}." if context else ""
-        yield Problem("mtp-dropped", "info", message, remedy, change(context=context) if context else ())
+        yield _mtp_dropped(choice, choice.with_mtp.target_context)
     if settings.draft and not settings.used_draft:
         yield Problem("draft-unused", "info", f"With --speculate {settings.speculate}, the draft model is not loaded.")
     if plan.checkpoint.draft and plan.fits and plan.parallel.draft_share > SLOW_DRAFT_SHARE:
         message = f"{plan.checkpoint.draft.name} is too slow beside this model to pay as its draft."
         yield Problem("slow-draft", "warning", message, "Choose a smaller one, or none.", change(draft="none"))
+
+
+def _mtp_dropped(choice: Choice, context: int) -> Problem:
+    """`context` is what the cards would be chosen for with MTP."""
+    remedy, fix = "", change()
+    if not context:
+        cost = "it does not fit"
+    elif context < choice.target_context:
+        cost = f"with it there is memory for a context of only {context:,} tokens"
+        settings = with_fix(choice.settings, change(context=context))
+        if not choose(choice.given_checkpoint, choice.machine, settings).with_mtp:
+            remedy, fix = (
+                f"It runs with --context {context}, and can make answers much faster.",
+                change(context=context),
+            )
+    else:
+        cost = "it would need cards that are much slower together"
+    message = f"The model's MTP layer is left out, since {cost}. Only repeated text is guessed."
+    return Problem("mtp-dropped", "info", message, remedy, fix)
 
 
 def _device_problems(plan: Plan, settings: Settings) -> Iterator[Problem]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tplocal.core.errors import InputError
 from tplocal.core.hardware.machine import Gpu
 from tplocal.core.plan import spec_decode, speed
+from tplocal.core.plan.graphs import graph_choices
 from tplocal.core.plan.links import Fabric, fabric_of
 from tplocal.core.plan.memory import ShardFootprint
 from tplocal.core.plan.parallel_plan import Backend, RankPlan, Stage
@@ -97,7 +98,7 @@ class NativePlacement:
         other = self._footprint(self._model.empty_shard(), 0)
 
         def total(context: int) -> int:
-            config = self.scheduler_config(context, context)
+            config = graph_choices(self.scheduler_config(context, context))[-1]
             sharded = whole.weights - other.weights + whole.cache_bytes(config) - other.cache_bytes(config)
             return sharded + first.memory(config).total + (len(self._gpus) - 1) * other.memory(config).total
 

@@ -15,6 +15,9 @@ from tplocal.core.spec.model import ModelSpec
 from tplocal.core.spec.shard import ModelShard
 from tplocal.core.units import ceil_div
 
+# Without --context, the cards are chosen for this many tokens.
+USUAL_CONTEXT = 32_768
+
 
 @dataclass(frozen=True)
 class Goal:

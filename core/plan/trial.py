@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tplocal.core.hardware.machine import Gpu
 from tplocal.core.plan.embedding import EmbeddingPlacement
+from tplocal.core.plan.graphs import graph_choices
 from tplocal.core.plan.links import Need, tightest
 from tplocal.core.plan.memory import GPU_RANK_HOST_BYTES, NCCL_HOST_BYTES, card_budget_bytes, launcher_bytes
 from tplocal.core.plan.native import NativePlacement
@@ -46,9 +47,9 @@ class Trial:
         self._spares: dict[int, list[int]] = {}  # by context
 
     def spare(self, context: int) -> list[int]:
-        """What each rank has left with a cache of just one context."""
+        """What each rank has left with a cache of just one context, and the fewest graphs."""
         if context not in self._spares:
-            self._spares[context] = self._left(self._scheduler_config(context, context))
+            self._spares[context] = self._left(graph_choices(self._scheduler_config(context, context))[-1])
         return self._spares[context]
 
     def holds(self, context: int) -> bool:
@@ -147,8 +148,15 @@ class Trial:
         return launcher_bytes(self._goal.model) + self._hosts.count(host) * each + self.placement.extra_host_bytes
 
     def _roomiest(self, context: int, wanted_tokens: int) -> SchedulerConfig:
-        """Up to half of the spare memory goes to more conversations, and the rest to more history."""
-        spares = self.spare(context)
+        """Spare memory goes to graphs, up to half of the rest to more conversations, and what is left to history."""
+        choices = graph_choices(self._scheduler_config(context, context))
+        graphs = next((index for index, each in enumerate(choices) if min(self._left(each)) >= 0), None)
+        if graphs is None:
+            return choices[-1]
+        spares = self._left(choices[graphs])
+
+        def config(cache_tokens: int, conversations: int) -> SchedulerConfig:
+            return graph_choices(self._scheduler_config(context, cache_tokens, conversations))[graphs]
 
         def largest(sizes: range, scheduler_config: Callable[[int], SchedulerConfig], kept: float) -> int:
             def too_large(size: int) -> bool:
@@ -159,13 +167,11 @@ class Trial:
                 return sizes[-1]
             return sizes[max(0, bisect.bisect(sizes, False, key=too_large) - 1)]
 
-        if min(spares) < 0:
-            return self._scheduler_config(context, context)
         counts = range(1, ceil_div(self._goal.max_batch, 2) + 1)
-        count = largest(counts, partial(self._scheduler_config, context, context), 0.5)
+        count = largest(counts, partial(config, context), 0.5)
         sizes = range(context, max(context, wanted_tokens) + PAGE_TOKENS, PAGE_TOKENS)
-        tokens = largest(sizes, lambda size: self._scheduler_config(context, size, count), 0)
-        return self._scheduler_config(context, min(tokens, max(context, wanted_tokens)), count)
+        tokens = largest(sizes, lambda size: config(size, count), 0)
+        return config(min(tokens, max(context, wanted_tokens)), count)
 
     def _left(self, scheduler_config: SchedulerConfig) -> list[int]:
         return [

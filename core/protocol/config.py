@@ -27,6 +27,7 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
     max_num_seqs: int
     max_num_batched_tokens: int  # the token budget of a step; at least `max_num_seqs`
     cache: CacheConfig
+    max_prefill_graph_tokens: int = _PREFILL_GRAPH_SIZES[-1]  # less where memory is tight
     # The sequences and the draft tokens for each that a round may have. It is padded to the fewest that will do.
     draft_shapes: tuple[tuple[int, int], ...] = ()
     has_drafter: bool = False  # or a draft model; otherwise only n-grams draft
@@ -63,7 +64,8 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
     @property
     def prefill_graph_sizes(self) -> list[int]:
         """The same for the tokens of a step that has a prefill."""
-        return [size for size in _PREFILL_GRAPH_SIZES if size <= self.max_num_batched_tokens]
+        most = min(self.max_num_batched_tokens, self.max_prefill_graph_tokens)
+        return [size for size in _PREFILL_GRAPH_SIZES if size <= most]
 
     @property
     def num_cuda_graphs(self) -> int:

@@ -9,6 +9,7 @@ from support.checkpoints import TINY
 from support.machines import CARDS, card, machine
 from support.recent_families import TEXT_CONFIGS, as_published
 from tplocal.core.checkpoint.checkpoint import Checkpoint
+from tplocal.core.checkpoint.drafters import with_declared_mtp
 from tplocal.core.hardware.machine import Machine
 from tplocal.core.models.registry import describe
 from tplocal.core.settings import Settings, parse_settings
@@ -39,7 +40,7 @@ def random_case(seed):
     """Consecutive seeds take the families in turn."""
     rng = random.Random(seed)
     config = _random_config(rng, FAMILY_NAMES[seed % len(FAMILY_NAMES)])
-    model, on = describe(config), _random_machine(rng)
+    model, on = with_declared_mtp(describe(config), config), _random_machine(rng)
     checkpoint = Checkpoint(f"case {seed}", Path("/"), config, model, None)
     return Case(checkpoint, on, parse_settings(_random_options(rng, model, on)))
 
@@ -80,6 +81,8 @@ def _random_config(rng, family):
         config["num_key_value_heads"] = heads
     if family == "phi3":
         config["rope_scaling"] = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [4.0] * 48}
+    if "linear_num_key_heads" in config:
+        config["mtp_num_hidden_layers"] = 1
     if family in TEXT_CONFIGS:
         config = as_published(config)
     formats = ["mxfp4"] if family == "gpt_oss" else [name for name in FORMATS if name != "mxfp4"]

@@ -6,7 +6,7 @@ import re
 
 from msgspec.structs import replace
 
-from tplocal.core.plan.choice import Choice
+from tplocal.core.plan.choice import MTP_MAX_SLOWDOWN, choose
 from tplocal.core.plan.host_cache import with_host_cache
 from tplocal.core.plan.planner import make_plan
 from tplocal.core.settings import with_fix
@@ -31,7 +31,7 @@ def _changed(case, fix=(), **facts):
 
 def _choice(case):
     """The planner's choice without its table and its remedies, which take most of the time."""
-    return Choice(case.checkpoint, case.machine, case.settings)
+    return choose(case.checkpoint, case.machine, case.settings)
 
 
 def _only(case, gpus):
@@ -57,9 +57,10 @@ def one_more_card_never_hurts(case, plan):
         return False
     assert plan.fits
     assert plan.max_context >= before.max_context
-    after = _choice(_changed(case, [("context", str(before.context))])).parallel
-    assert after.context == before.context
-    assert after.tokens_per_second * 1.1 >= before.parallel.tokens_per_second * (1 - 1e-9)
+    after = _choice(_changed(case, [("context", str(before.context))]))
+    assert after.parallel.context == before.context
+    allowance = 1.1 * (MTP_MAX_SLOWDOWN if after.without_mtp and before.with_mtp else 1)
+    assert after.parallel.tokens_per_second * allowance >= before.parallel.tokens_per_second * (1 - 1e-9)
     return True
 
 
@@ -81,8 +82,11 @@ def a_card_earns_a_tenth_or_is_needed(case, plan):
     used = _changed(_only(case, plan.parallel.gpus), [("context", str(context))])
     if not (fewer := _without_one(used, plan.parallel.gpus)):
         return False
-    with_it, without = _choice(used).parallel, _choice(fewer).parallel
+    choices = _choice(used), _choice(fewer)
+    with_it, without = (choice.parallel for choice in choices)
     assert with_it.gpus == plan.parallel.gpus
+    if choices[0].without_mtp and choices[1].with_mtp:  # it is needed for MTP
+        return True
     assert without.context < context or with_it.tokens_per_second >= 1.1 * without.tokens_per_second * (1 - 1e-9)
     return True
 

@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 from support.machines import card, machine
@@ -46,7 +45,8 @@ def test_recurrent_states_are_planned_and_limit_the_batch(plan):
     scheduler_config, state = tight.parallel.scheduler_config, 48 * 4 * (48 * 128 * 128 + 4 * 10_240)
     pages, states = (scheduler_config.cache.group(kind).num_pages for kind in ("full", "state"))
     assert scheduler_config.max_num_seqs < states
-    assert tight.parallel.ranks[0].memory.cache == (states + 4) * state + pages * 16 * 16 * 2 * 4 * 256 * 2
+    # Sixteen layers and the MTP layer have keys and values, and each page has one hidden state.
+    assert tight.parallel.ranks[0].memory.cache == states * state + pages * (17 * 16 * 2 * 4 * 256 + 5120) * 2
 
 
 def test_windows_buy_context(plan):
@@ -76,11 +76,10 @@ def test_a_family_that_overflows_float16_is_not_given_it(plan):
         ("gemma4-experts", "model.language_model.layers.0.experts.down_proj"),
     ],
 )
-def test_towers_and_drafting_layers_are_left_out_without_a_warning(tiny, tmp_path, family, published):
+def test_towers_are_left_out_without_a_warning(tiny, tmp_path, family, published):
     folder = shutil.copytree(tiny(family), tmp_path / "model")
-    tensors = load_file(folder / "model.safetensors") | {"mtp.fc.weight": torch.zeros(3, 3)}
+    tensors = load_file(folder / "model.safetensors")
     assert any("vis" in name for name in tensors) == (family != "qwen3_next")
-    save_file(tensors, folder / "model.safetensors")
     assert codes(cpu_plan(folder)) == ["text-only"] * (family != "qwen3_next")
 
     save_file(tensors | {published: tensors[published][1:].clone()}, folder / "model.safetensors")
