@@ -62,7 +62,7 @@ def save_with_mtp(folder, family="qwen3_5", *, often_right=False, **changes):
     return folder
 
 
-def _with_stacked_experts(tensors):
+def with_stacked_experts(tensors):
     """transformers holds all experts in two tensors."""
     prefix = _LAYER + "mlp.experts."
     count = sum(name.startswith(prefix) and name.endswith(".down_proj.weight") for name in tensors)
@@ -85,7 +85,7 @@ class MtpOracle:
         self.target.config.mtp_layer_types = ["full_attention"]
         # Older releases of transformers cannot load Qwen's names by themselves.
         self.mtp = MtpModel(self.target, 1).to(device).eval()
-        tensors = _with_stacked_experts(load_file(folder / "model.safetensors"))
+        tensors = with_stacked_experts(load_file(folder / "model.safetensors"))
         self.mtp.layers[0].load_state_dict(
             {
                 name.replace(stored, own): tensor

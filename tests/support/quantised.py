@@ -102,7 +102,7 @@ def _words(values, bits):
     return shifted.sum(-1).to(torch.uint32).view(torch.int32).contiguous()
 
 
-def _gptq_module(weight, config):
+def gptq_module(weight, config):
     """Every module gets an order of its own, and zeros from the whole range, so that version 1 has to borrow."""
     (outputs, inputs), bits = weight.shape, config["bits"]
     size = inputs if config["group_size"] == -1 else config["group_size"]
@@ -139,7 +139,7 @@ def _by_hand(base, folder, config):
         if not linear or name.endswith(left_out):
             stored[name] = weight
             continue
-        module = {"fp8": _fp8_module, "gptq": _gptq_module, "modelopt": _modelopt_module}[config["quant_method"]]
+        module = {"fp8": _fp8_module, "gptq": gptq_module, "modelopt": _modelopt_module}[config["quant_method"]]
         tensors, weights[name] = module(weight.float(), config)
         stored |= {name.removesuffix("weight") + suffix: each.contiguous() for suffix, each in tensors.items()}
     shutil.copytree(base, folder)
