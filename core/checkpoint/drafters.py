@@ -88,7 +88,9 @@ def with_stored_drafter(
     name: str, model: ModelSpec, config: dict[str, Any], stored: dict[str, StoredTensor]
 ) -> Matched:
     """`model` has the drafter that `config` describes."""
-    return _matched(name, model, config, {SEPARATE_PREFIX + key: tensor for key, tensor in stored.items()})
+    own = {SEPARATE_PREFIX + key: tensor for key, tensor in stored.items()}
+    drafter = model.drafter and model.drafter.with_stored_tensors(own)
+    return _matched(name, replace(model, drafter=drafter), config, own)
 
 
 def _matched(name: str, model: ModelSpec, config: dict[str, Any], stored: dict[str, StoredTensor]) -> Matched:

@@ -3,12 +3,17 @@
 from collections.abc import Callable
 
 from tplocal.core.errors import InputError
+from tplocal.core.models.dflash import describe_dflash
 from tplocal.core.models.gemma4_assistant import ASSISTANT_TYPES, describe_assistant
 from tplocal.core.spec.hf_config import HFConfig, NotNativeError
 from tplocal.core.spec.model import AnyDrafterSpec, ModelSpec
 
 _DFLASH, _DSPARK, _ASSISTANT, _EAGLE = "DFlash", "DSpark", "Gemma assistant", "EAGLE"
-_FAMILIES: dict[str, Callable[[HFConfig, ModelSpec], AnyDrafterSpec]] = {_ASSISTANT: describe_assistant}
+_FAMILIES: dict[str, Callable[[HFConfig, ModelSpec], AnyDrafterSpec]] = {
+    _DFLASH: describe_dflash,
+    _DSPARK: describe_dflash,
+    _ASSISTANT: describe_assistant,
+}
 
 
 def drafter_family(config: HFConfig) -> str | None:

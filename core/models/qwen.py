@@ -21,7 +21,7 @@ def describe_qwen2(config: HFConfig) -> ModelSpec:
 
 
 def describe_qwen3(config: HFConfig) -> ModelSpec:
-    return _describe(config, _qwen3_attention(config, 128), gated_mlp(config), _upper_layers(config))
+    return _describe(config, qwen3_attention(config, 128), gated_mlp(config), _upper_layers(config))
 
 
 def describe_qwen2_moe(config: HFConfig) -> ModelSpec:
@@ -31,7 +31,7 @@ def describe_qwen2_moe(config: HFConfig) -> ModelSpec:
 
 def describe_qwen3_moe(config: HFConfig) -> ModelSpec:
     ffns = sparse_or_dense(config, _experts(config))
-    return _describe(config, _qwen3_attention(config, None), ffns, range(config.layer_count()))
+    return _describe(config, qwen3_attention(config, None), ffns, range(config.layer_count()))
 
 
 def describe_qwen3_vl(config: HFConfig) -> ModelSpec:
@@ -73,7 +73,7 @@ def _qwen2_attention(config: HFConfig) -> AttentionSpec:
     return attention(config, head_dim, rope, qkv_bias=config.flag("qkv_bias", True))
 
 
-def _qwen3_attention(config: HFConfig, default_head_dim: int | None) -> AttentionSpec:
+def qwen3_attention(config: HFConfig, default_head_dim: int | None) -> AttentionSpec:
     head_dim, bias = read_head_dim(config, default_head_dim), config.flag("attention_bias")
     rope, eps = read_rope(config, head_dim, _context(config)), config.number("rms_norm_eps", 1e-6)
     return attention(config, head_dim, rope, qkv_bias=bias, out_bias=bias, head_norm=NormSpec("", head_dim, eps))

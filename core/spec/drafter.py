@@ -3,9 +3,9 @@
 A new kind is a subclass in a file of its own, named in model.py, and a class in worker/spec_decode.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
-from typing import ClassVar, Literal, TypeVar
+from typing import ClassVar, Literal, Self, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -31,7 +31,6 @@ class DrafterSpec(Struct, frozen=True, kw_only=True, tag=True):
 
     prefix: ClassVar[str] = SEPARATE_PREFIX  # completes the roles and the tensor names of `weights`
     keeps_hidden_states: ClassVar[bool] = False  # it drafts from the target's last final hidden state
-    uses_target_head: ClassVar[bool] = True  # so that a reduced copy of it can serve
     shares_target_rope: ClassVar[bool] = False  # so that YaRN, once turned on, applies to its layers too
 
     kind: DrafterKind
@@ -42,6 +41,15 @@ class DrafterSpec(Struct, frozen=True, kw_only=True, tag=True):
     lookahead: int = 0  # positions from the newest token on that it may write, if more than its draft tokens
     max_draft_tokens: int = MAX_DRAFT_TOKENS
     head: DraftHeadSpec | None = None  # set by the planner
+
+    @property
+    def uses_target_head(self) -> bool:
+        """So that a reduced copy of it can serve."""
+        return True
+
+    def with_stored_tensors(self, names: Container[str]) -> Self:
+        """A copy that also loads what its config does not announce. The names begin with `prefix`."""
+        return self
 
     def weights(self, shard: ModelShard) -> list[WeightSpec]:
         """Those outside its layers, but for `head`."""

@@ -13,6 +13,7 @@ from tplocal.core.settings import Dtype
 from tplocal.core.spec.assistant import AssistantSpec
 from tplocal.core.spec.cache import CacheKind, CacheSpec
 from tplocal.core.spec.decoder_layer import DecoderLayerBytes, DecoderLayerSpec
+from tplocal.core.spec.dflash import DFlashSpec
 from tplocal.core.spec.mtp import MTPSpec
 from tplocal.core.spec.partition import Partitioner
 from tplocal.core.spec.quant import QuantWeight
@@ -20,7 +21,7 @@ from tplocal.core.spec.shard import VOCAB, DecoderLayerShard, LayerShard, ModelS
 from tplocal.core.spec.weights import LinearSpec, NormSpec, WeightSpec, norm_weights
 
 # Every kind of drafter, so that a spec can be decoded from a message.
-AnyDrafterSpec = MTPSpec | AssistantSpec
+AnyDrafterSpec = MTPSpec | DFlashSpec | AssistantSpec
 
 
 class PerLayerEmbeddingSpec(Struct, frozen=True):

@@ -32,7 +32,7 @@ _LAYERS: dict[type[LayerSpec], Callable[[LayerContext, Any, LayerShard], Layer]]
 }
 
 
-def _build_layer(context: LayerContext, spec: LayerSpec, shard: LayerShard) -> Layer:
+def build_layer(context: LayerContext, spec: LayerSpec, shard: LayerShard) -> Layer:
     if shard.is_empty and not spec.runs_empty_shards:
         return EmptyLayer(context, spec, shard)
     return _LAYERS[type(spec)](context.for_shard(shard), spec, shard)
@@ -44,10 +44,10 @@ class DecoderLayer:
     ) -> None:
         """A drafter may bring its own `mixer`, made with other options."""
         self._mixer_norm = Norm(context, "mixer_norm", spec.mixer_norm)
-        self._mixer = mixer or _build_layer(context, spec.mixer, shard.mixer)
+        self._mixer = mixer or build_layer(context, spec.mixer, shard.mixer)
         self._mixer_out_norm = Norm(context, "mixer_out_norm", spec.mixer_out_norm) if spec.mixer_out_norm else None
         self._ffn_norm = Norm(context, "ffn_norm", spec.ffn_norm)
-        self._ffn = _build_layer(context, spec.ffn, shard.ffn)
+        self._ffn = build_layer(context, spec.ffn, shard.ffn)
         self._ffn_out_norm = Norm(context, "ffn_out_norm", spec.ffn_out_norm) if spec.ffn_out_norm else None
         self._per_layer_input = PerLayerInput(context, spec.per_layer_input) if spec.per_layer_input else None
         self._scalar = context.weight("scalar") if spec.scalar else None

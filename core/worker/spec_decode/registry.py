@@ -3,10 +3,13 @@
 from collections.abc import Callable
 
 from tplocal.core.worker.spec_decode.assistant import AssistantDrafter
+from tplocal.core.worker.spec_decode.dflash import DFlashDrafter
 from tplocal.core.worker.spec_decode.drafter import Drafter, DrafterContext
 from tplocal.core.worker.spec_decode.mtp import MTPDrafter
 
 DRAFTERS: dict[str, Callable[[DrafterContext], Drafter]] = {
     "mtp": MTPDrafter,
     "assistant": AssistantDrafter,
+    "dflash": DFlashDrafter,
+    "dspark": DFlashDrafter,
 }  # by `DrafterSpec.kind`
