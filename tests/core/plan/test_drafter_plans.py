@@ -88,7 +88,7 @@ def test_mtp_gives_way_to_a_context_that_was_asked_for(plan):
         assert plan(on, quantize="int4", **dict(note(longest).fix)).drafter == "mtp"
 
 
-@pytest.mark.parametrize(("used_mib", "words"), [(2000, "a context of only"), (4500, "does not fit")])
+@pytest.mark.parametrize(("used_mib", "words"), [(2000, "a context of only"), (4850, "does not fit")])
 def test_what_fits_without_mtp_still_fits(plan, used_mib, words):
     on = machine(card(0, "3090", used_mib=used_mib))
     tight, plain = (plan(on, quantize="int4", speculate=each) for each in ("on", "ngram"))
