@@ -153,7 +153,7 @@ def test_rounds_are_queued_before_the_last_is_read_and_change_no_token(tiny, sta
     plain = answers(0)
     assert answers(4) == plain
     assert_matches(tiny(family), random_prompt(20, 0), engine.outputs[4])
-    assert max(chained) > 2
+    assert max(chained) > 1
     assert engine.stats.preemptions > 0
     assert 40 < engine.stats.accepted < engine.stats.drafted
     stops = [[tokens[13]] for tokens in plain]

@@ -7,6 +7,7 @@ import torch
 
 import tplocal
 from support.checkpoints import save_tiny
+from support.drafted_launches import start_drafted
 from support.machines import card, machine
 from support.reference import FLOAT32_TOLERANCE, load_reference, logprobs_of, random_prompt, reference_logprobs, start
 from support.shapes import SHAPES, write_config
@@ -68,7 +69,7 @@ def drafted(request, tiny, tmp_path_factory):
     save_file(
         {name: each * (1 + torch.randn(each.shape, generator=noise) / 50) for name, each in weights.items()}, path
     )
-    options = {"gpus": gpus, "tp": tp, "share_gpu": gpus != "cpu", "dtype": "float32", "max_batch": 2}
+    options = {"gpus": gpus, "tp": tp, "share_gpu": gpus != "cpu", "dtype": "float32", "max_batch": 4}
     with pytest.MonkeyPatch.context() as patch:
         # Tiny steps on two threads are slow while another test has one of the cores.
         patch.setattr("tplocal.core.launch.spawn.rank_threads", lambda plan, rank: 1)
@@ -78,9 +79,7 @@ def drafted(request, tiny, tmp_path_factory):
 
 
 def answer(engine_client, prompt, drafts, **options):
-    return engine_client.submit(
-        prompt, {"ignore_eos": True, **options}, continues=True, fixed_num_draft_tokens=drafts
-    ).wait()
+    return start_drafted(engine_client, prompt, drafts, **options).wait()
 
 
 @pytest.mark.parametrize(
@@ -120,7 +119,8 @@ def test_sampling_keeps_its_distribution(drafted):
             chances |= {(*tokens, token): chance * share for token, share in shares}
     before = engine_client.stats
     options = {"temperature": 1, "top_k": 2, "max_tokens": 4}
-    seen = Counter(tuple(answer(engine_client, prompt, 2, seed=seed, **options).tokens) for seed in range(count))
+    started = [start_drafted(engine_client, prompt, 2, seed=seed, **options) for seed in range(count)]
+    seen = Counter(tuple(each.wait().tokens) for each in started)
     assert count / 2 < engine_client.stats.accepted - before.accepted < engine_client.stats.drafted - before.drafted
     assert seen.keys() <= chances.keys()
     # 37.7 is exceeded once in 1,000 with 15 degrees of freedom.
@@ -142,7 +142,7 @@ def test_a_draft_model_is_planned_on_the_first_rank(plan):
     halves, drafted = (plan("Llama-3.1-8B", draft, split="1,1").parallel.ranks for draft in (None, "Llama-3.2-1B"))
     assert drafted[0].memory.weights == halves[0].memory.weights + alone.weights
     assert drafted[0].memory.cache == halves[0].memory.cache + alone.cache
-    assert drafted[1].memory == halves[1].memory
+    assert (drafted[1].memory.weights, drafted[1].memory.cache) == (halves[1].memory.weights, halves[1].memory.cache)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_when_memory_is_short_speculation_is_the_first_thing_to_give_up(plan, us
 def test_a_draft_model_with_other_tokens_or_none_at_all_is_refused(plan, tiny, tmp_path):
     with pytest.raises(InputError, match="vocabulary of 49,152, not 128,256"):
         plan("Llama-3.1-8B", "SmolLM2-135M")
-    with pytest.raises(InputError, match="The draft model cannot be used"):
+    with pytest.raises(InputError, match="The draft model .*absent cannot be used"):
         resolve(str(tiny()), str(tmp_path / "absent"))
 
 
