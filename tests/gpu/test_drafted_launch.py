@@ -5,10 +5,24 @@ import torch
 
 import tplocal
 from support.drafted_launches import save_drafted, start_drafted
-from support.reference import assert_matches_in_16_bits, random_prompt
+from support.reference import load_reference, random_prompt, reference_logprobs
 
 pytestmark = pytest.mark.gpu
-WIDE = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 151_936}
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 65_536}
+
+
+def assert_rounds_match_in_16_bits(engine_client, folder):
+    """On the likeliest tokens, our distance from float32 may be at most 1.5 times that of transformers in bfloat16."""
+    exact, rounded = load_reference(folder), load_reference(folder, torch.bfloat16)
+    prompts = [random_prompt(length, length) for length in (9, 30, 75)]
+    started = [start_drafted(engine_client, each, 4, temperature=0, max_tokens=30, logprobs=256) for each in prompts]
+    ours, theirs = [], []
+    for prompt, answer in zip(prompts, started, strict=True):
+        token_ids = torch.tensor([list(row) for row in answer.wait().logprobs])
+        expected = reference_logprobs(exact, prompt, answer.tokens).gather(1, token_ids)
+        ours.append(torch.tensor([list(row.values()) for row in answer.logprobs]) - expected)
+        theirs.append(reference_logprobs(rounded, prompt, answer.tokens).gather(1, token_ids) - expected)
+    assert torch.cat(ours).norm() <= 1.5 * torch.cat(theirs).norm()
 
 
 @pytest.mark.parametrize(("kind", "tp"), [("mtp", 1), ("mtp", 2), ("dflash2", 1), ("dspark", 1), ("assistant", 1)])
@@ -33,4 +47,4 @@ def test_rounds_replay_graphs_and_compile_nothing(tmp_path, monkeypatch, kind, t
         assert engine_client.stats.drafted > 100
         assert engine_client.stats.accepted > 0 or kind != "mtp"
         assert engine_client.stats.cuda_graph_replays > 30
-        assert_matches_in_16_bits(model, folder, torch.bfloat16)
+        assert_rounds_match_in_16_bits(engine_client, folder)

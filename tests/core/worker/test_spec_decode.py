@@ -163,7 +163,7 @@ def test_when_memory_is_short_speculation_is_the_first_thing_to_give_up(plan, us
 def test_a_draft_model_with_other_tokens_or_none_at_all_is_refused(plan, tiny, tmp_path):
     with pytest.raises(InputError, match="vocabulary of 49,152, not 128,256"):
         plan("Llama-3.1-8B", "SmolLM2-135M")
-    with pytest.raises(InputError, match="The draft model .*absent cannot be used"):
+    with pytest.raises(InputError, match=r"The draft model .*absent cannot be used"):
         resolve(str(tiny()), str(tmp_path / "absent"))
 
 
