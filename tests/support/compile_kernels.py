@@ -125,6 +125,8 @@ def unquantised_cases():
         launcher.self_test(x.device)
     gpu.begin_round(tensors := random_round(2, 5, 0))
     gpu.accept_drafts(tensors)
+    yield "named columns"
+    gpu.sample(rows_of(1, 16_384), torch.zeros(1, len(SampleParams._fields)), x, x[0].int())
     yield "shared expert"
     gpu.route(rows_of(1, 257), 8, True, shared=True)
 

@@ -12,7 +12,7 @@ from tplocal.core.worker.kernels.interface import L2_NORM_EPS, DeltaNetWeights, 
 from tplocal.core.worker.kernels.metadata import AttentionMetadata
 from tplocal.core.worker.kernels.triton.device import pdl_options
 
-_COMMIT_THREADS = 512
+_COMMIT_THREADS = 256
 
 
 def _layout_constants(layers: Sequence[RecurrentState]) -> dict[str, int]:

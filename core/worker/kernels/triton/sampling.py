@@ -16,6 +16,8 @@ from tplocal.core.worker.kernels.interface import HASH_MULTIPLIERS, NOT_FINITE, 
 from tplocal.core.worker.kernels.triton.device import next_power_of_2, pdl_options, pdl_trigger_and_wait
 
 _MAX_BLOCK = 4096
+# Token ids take registers of their own, which a program of half the size has.
+_MAX_NAMED_BLOCK = 2048
 _SPLIT_ROUNDS = tl.constexpr(2)
 _NOT_FINITE = tl.constexpr(NOT_FINITE)
 _HASH_MULTIPLIER_0 = tl.constexpr(HASH_MULTIPLIERS[0])
@@ -230,7 +232,7 @@ def _sample_accept_kernel(
 
 def sample(logits: Tensor, params: Tensor, top_logits: Tensor, token_ids: Tensor | None = None) -> Tensor:
     rows, vocab_size = logits.shape
-    block = min(_MAX_BLOCK, next_power_of_2(vocab_size))
+    block = min(_MAX_BLOCK if token_ids is None else _MAX_NAMED_BLOCK, next_power_of_2(vocab_size))
     num_splits = ceil_div(vocab_size, block)
     num_rounds = _SPLIT_ROUNDS.value + 1  # the last only takes the sums for the one before
     out = logits.new_empty(rows, dtype=torch.int32)
