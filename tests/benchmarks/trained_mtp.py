@@ -131,7 +131,7 @@ def main():
     training.add_argument("folder", type=Path)
     training.add_argument("--seconds", type=float, default=120, help="of training, after the text has been prepared")
     training.add_argument("--megabytes", type=float, default=80, help="of text, at most")
-    training.add_argument("--layers", type=int, default=40, help="enough that the host does not bound a plain step")
+    training.add_argument("--layers", type=int, default=52, help="enough that the host does not bound a plain step")
     training.add_argument("--batch", type=int, default=24)
     training.add_argument("--chunks", type=int, default=6, help=f"a sequence's length, in {CHUNK_TOKENS} tokens")
     training.add_argument("--eager", action="store_true", help="without a CUDA graph")
