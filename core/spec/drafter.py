@@ -5,7 +5,7 @@ A new kind is a subclass in a file of its own, named in model.py, and a class in
 
 from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
-from typing import ClassVar, Literal, Self, TypeVar
+from typing import ClassVar, Literal, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -23,7 +23,6 @@ DrafterKind = Literal["mtp", "dflash", "dspark", "assistant"]
 # A separate checkpoint's tensors join the target's under this prefix.
 SEPARATE_PREFIX = "draft."
 HIDDEN_STATES = "hidden_states"
-_DrafterT = TypeVar("_DrafterT", bound="DrafterSpec")
 
 
 class DrafterSpec(Struct, frozen=True, kw_only=True, tag=True):
@@ -73,10 +72,6 @@ class DrafterSpec(Struct, frozen=True, kw_only=True, tag=True):
         """Through its layers and its head, for one proposal. A drafter with a lookahead drafts a block at once."""
         return 1 if self.lookahead else num_draft_tokens
 
-    def unused_tensor_prefixes(self) -> tuple[str, ...]:
-        """Of tensors that its checkpoint may store although it never reads them, with `prefix`."""
-        return ()
-
     @property
     def max_ranks(self) -> int:
         return min(layer.max_ranks for layer in self.layers)
@@ -92,7 +87,7 @@ class DrafterSpec(Struct, frozen=True, kw_only=True, tag=True):
         for part in (self, *self.layers):
             yield from projections_of(part)
 
-    def with_projections(self: _DrafterT, change: Callable[[str, Projection], Projection]) -> _DrafterT:
+    def with_projections(self, change: Callable[[str, Projection], Projection]) -> Self:
         """A copy in which each of `projections` is changed. `change` also gets the prefix that completes its name."""
         layers = tuple(
             map_projections(layer, partial(change, self.layer_prefix.format(index)))

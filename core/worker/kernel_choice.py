@@ -2,11 +2,12 @@
 
 import re
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from tplocal.core.errors import Problem, RankError
 from tplocal.core.protocol.reports import Finding, Report
@@ -32,7 +33,7 @@ _NOT_THE_KERNELS = re.compile(r"out.of.memory|illegal|launch.fail", re.IGNORECAS
 _REPORT = "Please report this with the output of: tplocal doctor --report"
 
 
-def choose_kernels(device: torch.device, models: Iterable[ModelSpec], report: Callable[[Report], None]) -> Kernels:
+def choose_kernels(device: torch.device, models: Sequence[ModelSpec], report: Callable[[Report], None]) -> Kernels:
     """The fast kernels if their compilers work."""
     if device.type == "cpu":
         return reference
@@ -47,7 +48,10 @@ def choose_kernels(device: torch.device, models: Iterable[ModelSpec], report: Ca
         message = (
             f"{compiler} cannot compile ({_reason(error)}), so the model runs in plain torch, several times slower."
         )
-        report(Finding(Problem(f"no-{compiler.lower()}", "warning", message, remedy_for(error))))
+        remedy = remedy_for(error)
+        if compiler == "NVRTC" and not isinstance(error, ImportError) and _only_drafter_needs_nvrtc(models):
+            remedy = f"Only the drafter needs it: leave --draft out. {remedy}"
+        report(Finding(Problem(f"no-{compiler.lower()}", "warning", message, remedy)))
         return reference
 
 
@@ -77,6 +81,12 @@ def _reason(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+def _only_drafter_needs_nvrtc(models: Sequence[ModelSpec]) -> bool:
+    return any(model.drafter for model in models) and not any(
+        replace(model, drafter=None).needs_nvrtc for model in models
+    )
 
 
 def _try_nvrtc(device: torch.device, needed: bool) -> None:

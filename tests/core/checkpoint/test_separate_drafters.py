@@ -5,6 +5,7 @@ import threading
 from unittest.mock import Mock
 
 import pytest
+from rich.console import Console
 from safetensors.torch import load_file, save_file
 
 from support.assistant import save_tiny_assistant
@@ -14,6 +15,7 @@ from support.machines import machine
 from support.shapes import SHAPES, write_config
 from support.shards import cpu_plan
 from tplocal.app.library.listing import local_models
+from tplocal.app.render.plan_view import plan_view
 from tplocal.core.checkpoint.checkpoint import fingerprint
 from tplocal.core.checkpoint.resolve import resolve
 from tplocal.core.errors import InputError, StoppedError
@@ -76,6 +78,14 @@ def test_a_drafter_is_refused_as_the_model(tmp_path, config, remedy):
 def test_eagle_is_refused_as_a_drafter(tiny, tmp_path, config):
     with pytest.raises(InputError, match=r"EAGLE drafters are not supported\. It was made for Qwen/Qwen3-8B"):
         resolve(str(tiny("qwen3")), str(write_config(tmp_path, config | VERIFIER)))
+
+
+def test_the_plan_names_the_drafter(tiny, assistant):
+    plan = cpu_plan(tiny("gemma4"), draft=str(assistant))
+    console = Console(width=300, record=True)
+    console.print(plan_view(plan))
+    assert f"guessed by the assistant {assistant} (" in console.export_text()
+    assert (plan.as_json()["drafter"], plan.as_json()["draft"]) == ("assistant", str(assistant))
 
 
 def test_a_drafter_with_missing_weights_is_refused(tiny, assistant, tmp_path):

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from tplocal.core.checkpoint.shapes import shape_config
-from tplocal.core.models.registry import describe
+from tplocal.core.models.registry import describe, describe_mtp
+from tplocal.core.quant.on_load import with_cheap_drafter
 from tplocal.core.worker.kernel_choice import choose_kernels
 from tplocal.core.worker.kernels import reference
 from tplocal.core.worker.kernels.cuda import compiler, launcher
@@ -54,3 +56,12 @@ def test_a_card_that_nvrtc_does_not_know_gets_the_reference_kernels_and_the_reas
     [finding] = reports
     assert finding.problem.code == "no-nvrtc"
     assert "--gpu-architecture" in finding.problem.message
+
+
+def test_without_nvrtc_the_remedy_names_a_drafter_that_alone_needs_it(compilations, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (99, 0))
+    dense = replace(describe(shape_config("Qwen3-8B")), drafter=describe_mtp(shape_config("Qwen3.5-27B")))
+    reports = []
+    assert not dense.needs_nvrtc
+    assert choose_kernels(torch.device("meta"), [with_cheap_drafter(dense)], reports.append) is reference
+    assert "leave --draft out" in reports[0].problem.remedy
