@@ -1,10 +1,11 @@
-"""What ties a child to its parent: its life, and its import path. Ranks import this before anything large."""
+"""What ties a child to its parent: its life, its name and its import path. Ranks import this before anything large."""
 
 import ctypes
 import os
 import sys
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
 
 
 def end_with_parent(parent_pid: int, signum: int) -> None:
@@ -12,6 +13,11 @@ def end_with_parent(parent_pid: int, signum: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signum))
     if os.getppid() != parent_pid:  # the parent died before the call, so no signal will come
         os._exit(1)
+
+
+def name_process(name: str) -> None:
+    """As `top` shows it, in at most 15 bytes. Only the main thread may call this."""
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
 
 
 def own_import_path() -> str:

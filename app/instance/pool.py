@@ -27,10 +27,10 @@ class PoolInstances:
         listener_for: Callable[[str], EventHandler | None] = lambda name: None,
     ) -> None:
         self.stop_requested = threading.Event()
-        admission = Admission(discovery.discover)
+        self._admission = Admission(discovery.discover)
         self.instances: dict[str, Instance] = {}
         for name, settings in members.items():
-            kind = partial(PoolMember, admission=admission, pinned=name in pinned)
+            kind = partial(PoolMember, admission=self._admission, pinned=name in pinned)
             instance = Instance(settings, name, listener_for(name), session_kind=kind, stop_pool=self._stop)
             instance.monitor.set(pool=True, pinned=name in pinned, default=name == default, state="planning")
             self.instances[name] = instance
@@ -54,5 +54,6 @@ class PoolInstances:
 
     def close(self) -> None:
         self._stop()
+        self._admission.spares.close()
         for instance in self.instances.values():
             instance.close()

@@ -2,8 +2,8 @@
 
 import threading
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -14,10 +14,29 @@ from tplocal.core.client.pool_admission import Admission
 from tplocal.core.client.restarts import as_failure
 from tplocal.core.client.session import Session
 from tplocal.core.errors import StoppedError, TplocalError
+from tplocal.core.launch.cluster import Cluster
 from tplocal.core.launch.events import EventHandler
+from tplocal.core.launch.handle import RankHandle
+from tplocal.core.launch.spawn import running_ranks
+from tplocal.core.plan.plan import Plan
 from tplocal.core.settings import Settings
 
 _UNWANTED = "unwanted"
+
+
+class _PoolCluster(Cluster):
+    """This node, with the pool's spares."""
+
+    def __init__(self, admission: Admission) -> None:
+        super().__init__()
+        self._admission = admission
+
+    @contextmanager
+    def running_ranks(self, plan: Plan) -> Iterator[Sequence[RankHandle]]:
+        host_cache_fds = self.host_store.open_for(plan)
+        with running_ranks(plan, host_cache_fds=host_cache_fds, spares=self._admission.spares) as ranks:
+            self._admission.renew_spares()
+            yield ranks
 
 
 class PoolMember(Session):
@@ -40,12 +59,14 @@ class PoolMember(Session):
         self.loads = 0
         self.estimated = threading.Event()  # `plan` is set, or the reason against it is told
         self._admission = admission
+        self._cluster = _PoolCluster(admission)
         self._checkpoint: Checkpoint | None = None
         self._unloading = False
         self._unloaded = threading.Event()
         self._unloaded.set()
         if pinned:
             self._demand = Demand(None, self._changed)
+        admission.enrol(self)
 
     @property
     def eviction_order(self) -> tuple[bool, float]:

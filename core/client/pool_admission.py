@@ -7,11 +7,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from tplocal.core.client.pool_memory import MemoryLedger
 from tplocal.core.errors import MachineError
 from tplocal.core.hardware.machine import Machine
+from tplocal.core.launch.spares import Spares
+from tplocal.core.launch.spawn import setups_of
+from tplocal.core.plan.memory import base_overhead_bytes
 from tplocal.core.plan.plan import Plan
 from tplocal.core.settings import Settings
+from tplocal.core.spec.limits import HOST_CACHE_FLOOR_BYTES
 
 _POLL_SECONDS = 0.05
 # Beside other members, a model may be this much slower than alone. A card must earn as much in the planner.
@@ -29,6 +35,7 @@ class Tenant(Protocol):
     name: str
     pinned: bool
     settings: Settings
+    plan: Plan | None  # its latest, or an estimate
 
     @property
     def eviction_order(self) -> tuple[bool, float]: ...
@@ -40,10 +47,15 @@ class Admission:
     """A member has the turn from its `claim` until it is `launched` or `released`, first come, first served."""
 
     def __init__(self, measure: Callable[[], Machine]) -> None:
-        self._measure = measure
+        self.spares = Spares()
+        self._measure_machine = measure
+        self._tenants: list[Tenant] = []
         self._ledger = MemoryLedger[Tenant]()
         self._queue: deque[Tenant] = deque()
-        self._changed = threading.Condition()  # guards both
+        self._changed = threading.Condition()  # guards the ledger and the queue
+
+    def enrol(self, tenant: Tenant) -> None:
+        self._tenants.append(tenant)
 
     def estimate(self, planner: Planner) -> Plan:
         """The plan that a model would get if every member that may be evicted were."""
@@ -73,6 +85,23 @@ class Admission:
                 return plan
             self._evict(plans.victims(), partial(go_on, True))
 
+    def renew_spares(self) -> None:
+        """For the likeliest next launch: of a member that somebody waits for, or else of the most recently used.
+
+        The member that has the turn calls this as its ranks start, so the imports overlap with its load.
+        """
+        setups = []
+        with self._changed, suppress(OSError):  # a reading needs a descriptor
+            unloaded = [each for each in self._tenants if each.plan and each not in self._ledger.members]
+            likeliest = max(unloaded, key=lambda each: each.eviction_order, default=None)
+            if likeliest and likeliest.plan:
+                left = self._ledger.machine_without([], self._measure())
+                wanted = setups_of(likeliest.plan)
+                # The launch waits for its slowest rank, so it is all or none. The margin is a host cache's too.
+                need_bytes = len(wanted) * base_overhead_bytes(left, on_gpu=False) + 2 * HOST_CACHE_FLOOR_BYTES
+                setups = wanted if need_bytes <= left.ram_bytes else []
+        self.spares.keep(setups)
+
     def launched(self, tenant: Tenant) -> None:
         with self._changed:
             if tenant in self._queue:
@@ -88,6 +117,11 @@ class Admission:
             if tenant in self._queue:
                 self._queue.remove(tenant)
             self._changed.notify_all()
+
+    def _measure(self) -> Machine:
+        """The spares' RAM counts as free, since a launch either takes them or ends those that it leaves no room for."""
+        machine = self._measure_machine()
+        return replace(machine, ram_bytes=machine.ram_bytes + self.spares.held_bytes())
 
     def _evictable(self) -> list[Tenant]:
         return [each for each in self._ledger.members if not each.pinned]

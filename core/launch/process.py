@@ -20,22 +20,25 @@ from tplocal.core.launch.handle import RankHandle
 from tplocal.core.protocol.channel import PeerGoneError
 from tplocal.core.protocol.config import STACK_SIGNAL, AnyWorkerConfig
 
+_DISCARD_SECONDS = 5.0
 
-class RankProcess(RankHandle):
+
+class Interpreter:
+    """A process that waits for a rank's config. It is killed when the calling thread ends, which must outlive it."""
+
     def __init__(
-        self, worker_config: AnyWorkerConfig, environment: Mapping[str, str], inherited_fds: Sequence[int] = ()
+        self, environment: Mapping[str, str], inherited_fds: Sequence[int] = (), *, spare: bool = False
     ) -> None:
-        """The rank is killed when the calling thread ends, so that thread must outlive it."""
-        self._oom_kills_at_start = Cgroups().oom_kills()
         with ExitStack() as on_failure, ExitStack() as inherited:
-            self._stack_fd = os.memfd_create("tplocal-stack")  # the rank's faulthandler writes here
-            on_failure.callback(os.close, self._stack_fd)
-            ours, theirs = socket.socketpair()
-            on_failure.enter_context(ours)
+            self.stack_fd = os.memfd_create("tplocal-stack")  # the rank's faulthandler writes here
+            on_failure.callback(os.close, self.stack_fd)
+            self.connection, theirs = socket.socketpair()
+            on_failure.enter_context(self.connection)
             inherited.enter_context(theirs)
-            fds = (theirs.fileno(), self._stack_fd)
+            fds = (theirs.fileno(), self.stack_fd)
+            arguments = [str(os.getpid()), *map(str, fds), *(["spare"] if spare else [])]
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tplocal.core.worker.main", str(os.getpid()), *map(str, fds)],
+                [sys.executable, "-P", "-m", "tplocal.core.worker.main", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -46,7 +49,34 @@ class RankProcess(RankHandle):
             )
             on_failure.pop_all()
         assert self.process.stdout
-        super().__init__(worker_config.rank, self.process.pid, self.process.stdout, ours)
+        self.output = self.process.stdout
+
+    def discard(self) -> None:
+        """Ends one that never became a rank."""
+        self.process.kill()
+        with suppress(subprocess.TimeoutExpired):  # stuck in the kernel, on a network disk
+            self.process.wait(_DISCARD_SECONDS)
+        self.close()
+
+    def close(self) -> None:
+        self.connection.close()
+        self.output.close()
+        os.close(self.stack_fd)
+
+
+class RankProcess(RankHandle):
+    def __init__(
+        self,
+        worker_config: AnyWorkerConfig,
+        environment: Mapping[str, str],
+        inherited_fds: Sequence[int] = (),
+        spare: Interpreter | None = None,
+    ) -> None:
+        """A `spare` already has that environment and those descriptors."""
+        self._oom_kills_at_start = Cgroups().oom_kills()
+        self._interpreter = interpreter = spare or Interpreter(environment, inherited_fds)
+        self.process = interpreter.process
+        super().__init__(worker_config.rank, self.process.pid, interpreter.output, interpreter.connection)
 
         # A frozen rank stops reading its socket. Only the writer thread then blocks, never a caller of `send`.
         self._outbox: queue.SimpleQueue[msgspec.Struct | None] = queue.SimpleQueue()
@@ -77,7 +107,7 @@ class RankProcess(RankHandle):
         self.process.send_signal(signal.SIGCONT)  # a frozen rank must run to answer
 
     def stack(self) -> str:
-        threads = os.pread(self._stack_fd, 1 << 18, 0).decode(errors="replace").split("\n\n")
+        threads = os.pread(self._interpreter.stack_fd, 1 << 18, 0).decode(errors="replace").split("\n\n")
         main_thread = next((text for text in threads if "_run_module_as_main" in text), "")
         _heading, _, frames = main_thread.partition("\n")
         return frames.rstrip()
@@ -124,6 +154,4 @@ class RankProcess(RankHandle):
         with suppress(OSError):
             self.channel.connection.shutdown(socket.SHUT_RDWR)
         self._writer.join()
-        self.channel.connection.close()
-        self.output.close()
-        os.close(self._stack_fd)
+        self._interpreter.close()

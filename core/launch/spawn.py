@@ -13,10 +13,12 @@ from tplocal.core.hardware.host import cores_of_node
 from tplocal.core.hardware.machine import Gpu
 from tplocal.core.launch.environment import rank_environment, rank_threads
 from tplocal.core.launch.process import RankProcess
+from tplocal.core.launch.spares import Setup, Spares
 from tplocal.core.models.transformers_backend import TransformersSpec
 from tplocal.core.plan.plan import Plan
 from tplocal.core.plan.transformers_backend import placement_slack_bytes
 from tplocal.core.protocol.config import (
+    AnyWorkerConfig,
     DraftModelConfig,
     Rendezvous,
     SharedStore,
@@ -36,6 +38,7 @@ def running_ranks(
     store: SharedStore | None = None,
     remote_workers: Sequence[socket.socket] = (),
     host_cache_fds: Sequence[int] = (),
+    spares: Spares | None = None,
 ) -> Iterator[list[RankProcess]]:
     """Those of this host, which come first. Rank 0 takes over the sockets to the ranks of other hosts."""
     ranks: list[RankProcess] = []
@@ -43,9 +46,9 @@ def running_ranks(
         try:
             model = plan.checkpoint.model
             if not model.is_native:
-                ranks.append(RankProcess(_transformers_config(plan, model), rank_environment(plan, 0)))
+                ranks.append(_start_rank(plan, _transformers_config(plan, model), (), spares))
             else:
-                _start_shards(plan, store, remote_workers, host_cache_fds, ranks)
+                _start_shards(plan, store, remote_workers, host_cache_fds, spares, ranks)
             yield ranks
         finally:
             end_ranks(ranks)
@@ -56,6 +59,7 @@ def _start_shards(
     store: SharedStore | None,
     remote_workers: Sequence[socket.socket],
     host_cache_fds: Sequence[int],
+    spares: Spares | None,
     started: list[RankProcess],
 ) -> None:
     with ExitStack() as inherited:
@@ -72,7 +76,22 @@ def _start_shards(
             if host_cache_fds:
                 worker_config.host_cache_fd = host_cache_fds[rank]
                 fds.append(host_cache_fds[rank])
-            started.append(RankProcess(worker_config, rank_environment(plan, rank), fds))
+            started.append(_start_rank(plan, worker_config, fds, spares))
+
+
+def _start_rank(plan: Plan, config: AnyWorkerConfig, fds: Sequence[int], spares: Spares | None) -> RankProcess:
+    environment = rank_environment(plan, config.rank)
+    return RankProcess(config, environment, fds, spares.take(config, environment) if spares else None)
+
+
+def setups_of(plan: Plan) -> list[Setup]:
+    """For the spares that a launch of this plan on one host would take."""
+    if plan.parallel.single_process:
+        return [Setup(rank_environment(plan, 0), [])]
+    return [
+        Setup(rank_environment(plan, rank), cores_near(own.gpu, plan.gpus_beside(rank)))
+        for rank, own in enumerate(plan.parallel.ranks)
+    ]
 
 
 def _transformers_config(plan: Plan, model: TransformersSpec) -> TransformersWorkerConfig:

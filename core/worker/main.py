@@ -1,4 +1,4 @@
-"""A rank's entry point: `python -P -m tplocal.core.worker.main LAUNCHER_PID CONTROL_FD STACK_FD`."""
+"""A rank's entry point: `python -P -m tplocal.core.worker.main LAUNCHER_PID CONTROL_FD STACK_FD [spare]`."""
 
 import faulthandler
 import gc
@@ -8,19 +8,47 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from typing import NoReturn
 
 from tplocal.core.errors import TplocalError
-from tplocal.core.parent_process import end_with_parent
+from tplocal.core.parent_process import end_with_parent, name_process
 from tplocal.core.protocol.channel import Channel, PeerGoneError
 from tplocal.core.protocol.config import STACK_SIGNAL, AnyWorkerConfig, WorkerConfig
+from tplocal.core.protocol.descriptors import receive_descriptors, renumber
 from tplocal.core.protocol.reports import Crash, Progress
 from tplocal.core.protocol.requests import EngineCommand
 from tplocal.core.protocol.steps import WorkerCommand
 from tplocal.core.worker.import_progress import reporting_imports
+
+
+@contextmanager
+def _importing(launcher: Channel[EngineCommand]) -> Iterator[None]:
+    """Importing torch takes seconds and can fail, so it waits until a failure can be reported."""
+    gc.disable()  # the import makes a million objects that stay, and collections would visit them again and again
+    with reporting_imports(lambda modules: launcher.send(Progress("starting", modules))):
+        yield
+    gc.freeze()
+    gc.enable()
+
+
+def _wait_as_spare(configs: Channel[AnyWorkerConfig], launcher: Channel[EngineCommand]) -> AnyWorkerConfig:
+    """No import here may open a card, whose memory is another model's. Reports wait in the socket for a supervisor."""
+    name_process("tplocal-spare")
+    with _importing(launcher):
+        import_module("tplocal.core.worker.engine_core")
+        import_module("tplocal.core.worker.worker")
+        if os.environ.get("CUDA_VISIBLE_DEVICES"):
+            with suppress(Exception):  # `choose_kernels` tries again, and explains
+                import_module("tplocal.core.worker.kernels.gpu")
+    fds = receive_descriptors(configs.connection)
+    name_process("tplocal-rank")
+    config = configs.receive()
+    renumber(config, fds)
+    return config
 
 
 def _serve(config: AnyWorkerConfig, launcher: Channel[EngineCommand]) -> NoReturn:
@@ -28,13 +56,8 @@ def _serve(config: AnyWorkerConfig, launcher: Channel[EngineCommand]) -> NoRetur
         # First of all: later threads inherit this, and memory lies on the node that first touches it.
         with suppress(OSError):
             os.sched_setaffinity(0, config.cores)
-    # Importing torch takes seconds and can fail, so it waits until a failure can be reported.
-    gc.disable()  # the import makes a million objects that stay, and collections would visit them again and again
-    with reporting_imports(lambda modules: launcher.send(Progress("starting", modules))):
+    with _importing(launcher):
         start_worker, run = _import_backend(config)
-    gc.freeze()
-    gc.enable()
-
     worker = start_worker(launcher.send)
     gc.freeze()  # a full collection over the model's many objects would pause decoding
     launcher.send(Progress("ready"))
@@ -70,7 +93,7 @@ def _crash(error: BaseException) -> Crash:
 
 
 def main() -> NoReturn:
-    launcher_pid, control_fd, stack_fd = map(int, sys.argv[1:])
+    launcher_pid, control_fd, stack_fd = map(int, sys.argv[1:4])
     end_with_parent(launcher_pid, signal.SIGKILL)  # which reaches even a rank that is stopped or in native code
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, stack_fd)
@@ -80,7 +103,8 @@ def main() -> NoReturn:
     launcher: Channel[EngineCommand] = Channel(connection, EngineCommand)
     try:
         # The launcher sends nothing more until this rank is ready, so the two readers cannot clash.
-        _serve(Channel[AnyWorkerConfig](connection, AnyWorkerConfig).receive(), launcher)
+        configs: Channel[AnyWorkerConfig] = Channel(connection, AnyWorkerConfig)
+        _serve(_wait_as_spare(configs, launcher) if "spare" in sys.argv else configs.receive(), launcher)
     except BaseException as error:
         with suppress(PeerGoneError):
             launcher.send(_crash(error))

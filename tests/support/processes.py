@@ -38,12 +38,22 @@ def alive(process):
 
 def ranks_of(launcher_pid):
     """The live ones, in the order in which they were started. A launcher has other children too."""
-    ranks = []
+    return _interpreters_of(launcher_pid, spare=False)
+
+
+def spares_of(launcher_pid):
+    return _interpreters_of(launcher_pid, spare=True)
+
+
+def _interpreters_of(launcher_pid, spare):
+    """A spare that becomes a rank keeps its command line, and changes its name."""
+    found = []
     for child in psutil.Process(launcher_pid).children():
         with suppress(psutil.NoSuchProcess):
-            if "tplocal.core.worker.main" in child.cmdline():
-                ranks.append((child.create_time(), child.pid, child))
-    return [rank for *_, rank in sorted(ranks)]
+            words = child.cmdline()
+            if "tplocal.core.worker.main" in words and spare == ("spare" in words and child.name() != "tplocal-rank"):
+                found.append((child.create_time(), child.pid, child))
+    return [child for *_, child in sorted(found)]
 
 
 class Launcher:

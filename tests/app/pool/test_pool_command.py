@@ -9,7 +9,7 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from support.processes import alive, ranks_of, run_cli
+from support.processes import alive, ranks_of, run_cli, spares_of
 from support.quick import skip_if_quick
 from support.reference import random_prompt
 from tplocal.app.cli.pool_options import PoolFlags
@@ -119,10 +119,12 @@ def test_real_ranks_swap_in_a_detached_pool_and_keep_their_prefixes(save, tiny):
             assert run_cli("stop", "qwen3_5").returncode == 0
             assert ranks_of(launcher.pid) == []
             ask("llama")
+            [spare] = spares_of(launcher.pid)
             again, cached_tokens = ask("qwen3_5")
         assert again == first
         assert cached_tokens > 560
         ranks = ranks_of(launcher.pid)
+        assert (spare in ranks, spares_of(launcher.pid)) == (True, [])
         assert run_cli("stop", "--all").stdout == "Stopped llama, qwen3_5\n"
         assert (len(ranks), [each for each in (launcher, *ranks) if alive(each)]) == (2, [])
     finally:
