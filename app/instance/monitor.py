@@ -69,6 +69,7 @@ class Monitor:
         self._sampling = threading.Lock()
         self._sampled_at = 0.0
         self._sampled_tokens = 0
+        self._sampled_steps = 0
 
     def set(self, **changes: Any) -> None:
         with self._lock:
@@ -156,8 +157,13 @@ class Monitor:
         tokens = client.metrics.generated_tokens if client else 0
         # After a time without a watcher, the mean since the last sample would say little about now.
         rate = (tokens - self._sampled_tokens) / elapsed if elapsed < 3 * _SAMPLE_SECONDS else 0.0
+        steps = client.metrics.answer_steps if client else 0
+        per_step = (
+            (tokens - self._sampled_tokens) / (steps - self._sampled_steps) if steps > self._sampled_steps else 0.0
+        )
         self._sampled_at = time.monotonic()
         self._sampled_tokens = tokens
+        self._sampled_steps = steps
         sharers = plan.machine.ranks_per_device([rank.gpu for rank in plan.parallel.ranks])
         readings = [
             # A pid on another host would name some other process here.
@@ -168,7 +174,7 @@ class Monitor:
             if self._status.may_have_ranks and len(readings) == len(self._status.ranks):
                 pairs = zip(self._status.ranks, readings, strict=True)
                 ranks = tuple(replace(rank, reading=reading) for rank, reading in pairs)
-                self.set(ranks=ranks, tokens_per_second=rate, sample=self._status.sample + 1)
+                self.set(ranks=ranks, tokens_per_second=rate, tokens_per_step=per_step, sample=self._status.sample + 1)
 
     def close(self) -> None:
         with self._sampling:

@@ -89,6 +89,7 @@ class Status(Struct, frozen=True, kw_only=True):
     ranks: tuple[RankStatus, ...] = ()
     sample: int = 0  # rises with every new set of readings
     tokens_per_second: float = 0.0  # of all requests together
+    tokens_per_step: float = 0.0  # of each answer, since the last sample
     first_token_seconds: float | None = None
     load: SchedulerStats | None = None
     notices: tuple[Problem, ...] = ()

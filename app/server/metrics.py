@@ -79,6 +79,7 @@ def _scheduler_metrics(stats: SchedulerStats, model_name: str) -> Iterator[Metri
         (gauge, "num_requests_waiting", "Requests that wait for the batch.", stats.waiting),
         (gauge, "kv_cache_usage_perc", "The share of the cache in use, 0 to 1.", usage),
         (counter, "num_preemptions", "Requests that gave up their cache to older ones.", stats.preemptions),
+        (counter, "spec_decode_num_drafts", "Times that a request had draft tokens verified.", stats.drafts),
         (counter, "spec_decode_num_draft_tokens", "Draft tokens that were verified.", stats.drafted),
         (counter, "spec_decode_num_accepted_tokens", "Draft tokens that were accepted.", stats.accepted),
     ):

@@ -4,9 +4,10 @@ import random
 import statistics
 import time
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tplocal.core.client.engine_client import EngineClient
-from tplocal.core.client.generation import Generation
+from tplocal.core.client.generation import AnswerProgress, Generation
 from tplocal.core.errors import InputError
 from tplocal.core.plan.plan import Plan
 from tplocal.core.plan.speed import read_bytes
@@ -26,7 +27,7 @@ class Workload:
     output_tokens: int
     runs: int
     streams: int = 1
-    guesses: int | None = 0  # in every step, and blind without a draft model; None speculates as a real request does
+    guesses: int | None = 0  # in every step, and blind without a drafter; None speculates as a real request does
     temperature: float = 0.7
     top_p: float = 0.9
 
@@ -38,6 +39,12 @@ class Workload:
     def options(self) -> dict[str, object]:
         filters = {"temperature": self.temperature, "top_p": self.top_p, "top_k": 0, "min_p": 0}
         return filters | {"repetition_penalty": 1, "max_tokens": self.output_tokens, "ignore_eos": True}
+
+
+class Timing(NamedTuple):
+    tokens_per_second: float  # of each stream
+    step_seconds: float  # a round is one step, whatever it accepts
+    first_token_seconds: float  # of the first stream
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +86,9 @@ def benchmarkable(plan: Plan, workload: Workload) -> ModelSpec:
         raise InputError(message, "Lower --streams, or raise --max-batch and --cache.")
     if workload.guesses != 0 and not scheduler_config.draft_shapes:
         raise InputError("Speculation is off.")
+    lengths = {length for num_seqs, length in scheduler_config.draft_shapes if num_seqs >= workload.streams}
+    if workload.guesses and workload.guesses not in lengths:
+        raise InputError(f"No step verifies {workload.guesses} guesses for a batch of {workload.streams}.")
     if workload.output_tokens <= 4 * (workload.guesses or 0):  # an answer's last steps have no room for guesses
         raise InputError(f"{workload.output_tokens} tokens are too few to time steps with guesses.")
     return model
@@ -87,8 +97,8 @@ def benchmarkable(plan: Plan, workload: Workload) -> ModelSpec:
 def run_bench(engine_client: EngineClient, workload: Workload) -> Result:
     plan = engine_client.plan
     model = benchmarkable(plan, workload)
-    _run(engine_client, replace(workload, prompt_tokens=min(128, workload.prompt_tokens), output_tokens=8))
-    speeds, steps, waits = zip(*(_run(engine_client, workload) for _ in range(workload.runs)), strict=True)
+    time_run(engine_client, replace(workload, prompt_tokens=min(128, workload.prompt_tokens), output_tokens=8))
+    speeds, steps, waits = zip(*(time_run(engine_client, workload) for _ in range(workload.runs)), strict=True)
 
     rates = engine_client.measure(Measure())
     shards = [rank.shard for rank in plan.parallel.ranks if rank.shard]
@@ -114,21 +124,24 @@ def start(engine_client: EngineClient, workload: Workload) -> Generation:
     return engine_client.submit(prompt, workload.options, continues=True, fixed_num_draft_tokens=workload.guesses)
 
 
-def _run(engine_client: EngineClient, workload: Workload) -> tuple[float, float, float]:
-    """A stream's rate and a step's time while all of them decode, and the first one's wait for its first token."""
-    accepted = engine_client.stats.accepted
-    first, *others = [start(engine_client, workload) for _ in range(workload.streams)]
-    while others and not others[-1].tokens and engine_client.open_requests == workload.streams:
+def time_run(engine_client: EngineClient, workload: Workload) -> Timing:
+    """Decoding is timed while all streams do: from the last one's first token until the quickest has ended."""
+    streams = [start(engine_client, workload) for _ in range(workload.streams)]
+    while len(streams) > 1 and not streams[-1].tokens and engine_client.open_requests == len(streams):
         time.sleep(_POLL_SECONDS)
-    early_tokens, early_seconds = len(first.tokens), first.seconds
-    for each in (first, *others):
+    marks = {each: each.progress for each in streams}
+    for each in streams:
         each.wait()
-    rate = first.tokens_per_second or 0
-    if others and early_tokens < len(first.tokens):
-        rate = (len(first.tokens) - early_tokens) / (first.seconds - early_seconds)
-    decoded = len(first.tokens) - 1
-    steps = decoded - (engine_client.stats.accepted - accepted)
-    return rate, decoded / steps / rate, first.first_token_seconds or 0
+    quickest = min(streams, key=lambda each: each.submitted_at + each.seconds)
+    begin, end = marks[quickest], quickest.progress
+    if len(streams) == 1 or not 0 < begin.steps < end.steps:
+        begin = AnswerProgress(tokens=1, steps=0, seconds=quickest.first_token_seconds or 0)
+    seconds = end.seconds - begin.seconds
+    return Timing(
+        tokens_per_second=(end.tokens - begin.tokens) / seconds,
+        step_seconds=seconds / (end.steps - begin.steps),
+        first_token_seconds=streams[0].first_token_seconds or 0,
+    )
 
 
 def _bytes_per_token(model: ModelSpec, shard: ModelShard, dtype_bytes: int, workload: Workload) -> int:

@@ -5,11 +5,18 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import suppress
+from typing import NamedTuple
 
 from tplocal.core.errors import TplocalError
 from tplocal.core.protocol.reports import FinishReason, RequestOutput, SampledToken
 from tplocal.core.text.detokenizer import IncrementalDetokenizer
 from tplocal.core.text.stop_strings import StopChecker
+
+
+class AnswerProgress(NamedTuple):
+    tokens: int
+    steps: int  # after the first token's
+    seconds: float  # since the submission
 
 
 class Generation:
@@ -84,6 +91,18 @@ class Generation:
         """After the first token. It is 1 unless drafts were accepted."""
         return (len(self.tokens) - 1) / self.decode_steps if self.decode_steps else None
 
+    @property
+    def progress(self) -> AnswerProgress:
+        """At the end of the latest step."""
+        with self._lock:
+            coming = 0 if self._ended else self._step_tokens_left
+            return AnswerProgress(len(self.tokens) + coming, self.decode_steps, self.seconds)
+
+    @property
+    def mid_step(self) -> bool:
+        """Whether more tokens of the latest step are about to arrive."""
+        return self._step_tokens_left > 0
+
     def cancel(self) -> None:
         """End the answer here. What has been generated stays."""
         self._finish("cancelled")
@@ -148,7 +167,7 @@ class Generation:
                 self._first_at = self._last_at
                 self.cached_tokens = output.num_cached_tokens
                 self.prompt_scores = output.prompt_logprobs or []
-            elif self._step_tokens_left:
+            elif self.mid_step:
                 self._step_tokens_left -= 1
             else:
                 self.decode_steps += 1

@@ -19,6 +19,7 @@ class Metrics:
         self._model_name = model_name
         # For the status panel, since a Prometheus counter is not meant to be read back.
         self.generated_tokens = 0
+        self.answer_steps = 0  # a step counts once for each answer in it
         self.latest_first_token_seconds: float | None = None
 
         self._prompt_tokens = self._counter("prompt_tokens", "Tokens of prompts.")
@@ -60,6 +61,8 @@ class Metrics:
     def record_token(self, generation: Generation) -> None:
         """Call after the generation has received each token."""
         self.generated_tokens += 1
+        if not generation.mid_step:
+            self.answer_steps += 1
         self._generation_tokens.inc()
         if len(generation.tokens) == 1:
             self.latest_first_token_seconds = generation.seconds

@@ -48,6 +48,7 @@ class SchedulerStats(Struct, frozen=True, array_like=True):
     drafted: int = 0
     accepted: int = 0
     cuda_graph_replays: int = 0  # rank 0's steps that were one
+    drafts: int = 0  # as vLLM counts them: one for each sequence in a round
 
 
 class EngineOutputs(Struct, tag=True):

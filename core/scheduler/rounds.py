@@ -17,6 +17,7 @@ from tplocal.core.spec.limits import ROUND_STOP_TOKENS
 class RoundScheduler:
     def __init__(self, config: SchedulerConfig, kv_cache: KVCacheManager) -> None:
         self.policy = DraftPolicy(config)
+        self.num_drafts = 0
         self.num_drafted = 0
         self.num_accepted = 0
         self._config = config
@@ -55,6 +56,7 @@ class RoundScheduler:
             return
         by_lookup = bool(request.lookup) and request.lookup[position - start] == sequence.token_ids[position]
         self.policy.record_acceptance(sequence, num_drafted, num_accepted, round.use_drafter and not by_lookup)
+        self.num_drafts += 1
         self.num_drafted += num_drafted
         self.num_accepted += num_accepted
         outputs[0].num_drafted = num_drafted

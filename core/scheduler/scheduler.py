@@ -72,6 +72,7 @@ class Scheduler:
             held_pages=held_pages,
             total_pages=total_pages,
             preemptions=self._num_preemptions,
+            drafts=self._rounds.num_drafts,
             drafted=self._rounds.num_drafted,
             accepted=self._rounds.num_accepted,
         )

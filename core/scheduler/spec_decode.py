@@ -114,8 +114,11 @@ class DraftPolicy:
 
     def record_acceptance(self, sequence: "Sequence", num_drafted: int, num_accepted: int, by_drafter: bool) -> None:
         """A lookup's rates need none of this: they are learnt from the tokens."""
+        if sequence.spec_decode.fixed_num_draft_tokens is not None:  # a benchmark's rounds leave only their costs
+            self._credit = _MAX_CREDIT
+            return
         self._credit += num_accepted / max(self._round_size, 1)
-        if by_drafter and sequence.spec_decode.fixed_num_draft_tokens is None:
+        if by_drafter:
             self._drafter.record(sequence.spec_decode.drafter_evidence, num_drafted, num_accepted)
 
     def _plain_shape(self, num_seqs: int) -> StepShape:

@@ -17,6 +17,7 @@ from tplocal.core.settings import as_flags
 from tplocal.core.units import format_bytes, format_seconds
 
 _STATE_STYLES = {"ready": "bold green", "asleep": "bold blue", "failed": "bold red", "stopped": "bold"}
+_NOTABLE_TOKENS_PER_STEP = 1.05
 _LONGEST_SPARKLINE = 40
 
 
@@ -63,10 +64,13 @@ class StatusHeader(VerticalGroup):
         load = status.load
         first = f"{status.first_token_seconds:.2f} s" if status.first_token_seconds is not None else "-"
         cache = load.held_pages / max(1, load.total_pages)
+        speculates = roomy and status.tokens_per_step >= _NOTABLE_TOKENS_PER_STEP
         return Text.assemble(
             sparkline(self._rates, max(self._rates, default=0), self.size.width // 5 if roomy else 8),
             (f" {status.tokens_per_second:.0f}", "bold"),
-            (" tok/s  first token ", "dim"),
+            (" tok/s", "dim"),
+            Text.assemble((f"  {status.tokens_per_step:.1f}", "bold"), (" a step", "dim")) if speculates else "",
+            ("  first token ", "dim"),
             (first, "bold"),
             ("  cache ", "dim"),
             Text.assemble(bar(cache, 10), " ") if roomy else "",
