@@ -121,5 +121,6 @@ def test_a_client_that_leaves_is_logged_as_such(smol, monkeypatch):
 
 def test_a_line_has_the_cached_and_the_accepted_draft_tokens():
     counts = {"prompt_tokens": 40, "cached_tokens": 32, "draft_tokens": 8, "accepted_draft_tokens": 5}
+    counts["tokens_per_step"] = 8 / 3
     event = RequestEnded(route="chat", client="c", status=200, seconds=1, answers=1, output_tokens=9, **counts)
-    assert event.describe() == "chat 200 client=c prompt=40 cached=32 output=9 drafts=5/8 total=1.00s"
+    assert event.describe() == "chat 200 client=c prompt=40 cached=32 output=9 drafts=5/8 step=2.67tok total=1.00s"

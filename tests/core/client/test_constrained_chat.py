@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 
 import pytest
 import tokenizers
@@ -32,8 +33,8 @@ def client(tiny, tmp_path_factory):
         yield session.engine_client
 
 
-def answer(client, sampling=None, **fields):
-    request = ChatRequest(HELLO, thinking_budget=3, parallel_tool_calls=False, **fields)
+def answer(client, sampling=None, messages=HELLO, thinking_budget=3, **fields):
+    request = ChatRequest(messages, thinking_budget=thinking_budget, parallel_tool_calls=False, **fields)
     [stream] = start_chat(client, request, {"temperature": 0, "max_tokens": 150} | (sampling or {}))
     parts = list(stream)
     texts = {kind: "".join(part.text for part in parts if part.kind == kind) for kind in ("text", "call", "arguments")}
@@ -64,3 +65,32 @@ def test_a_regex_or_a_grammar_follows_the_reasoning(client, fields):
     stream, texts = answer(client, **fields)
     assert re.fullmatch("[ab]{3}!", texts["text"])
     assert stream.finish_reason == "stop"
+
+
+# A fixed number of drafts comes from the prompt, so some of them fit these answers.
+ECHO = [{"role": "user", "content": "aaaaa"}]
+ECHOED = {"type": "object", "properties": {"a": {"pattern": "^a{12}[a-c]{12}$"}}, "required": ["a"]}
+ECHO_TOOLS = [{"name": "a" * 20, "parameters": ECHOED, "strict": True}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "favoured"),
+    [
+        pytest.param({"json_schema": ECHOED}, None, id="schema"),
+        pytest.param({"tools": ECHO_TOOLS, "required_tools": ["a" * 20]}, None, id="forced call"),
+        pytest.param({"tools": ECHO_TOOLS}, "<tool_call>", id="lazy"),
+        pytest.param({"regex": "b{3}", "thinking_budget": 22}, "a", id="budget under a grammar"),
+        pytest.param({"thinking_budget": 22}, "a", id="budget"),
+    ],
+)
+def test_a_constrained_answer_accepts_drafts_and_keeps_its_tokens(client, monkeypatch, fields, favoured):
+    bias = dict.fromkeys(client.codec.encode(favoured, add_special_tokens=False), 100) if favoured else None
+    sampling = {"temperature": 1, "seed": 0, "max_tokens": 70, "logit_bias": bias}
+    submit, generations = client.submit, []
+    for length in (0, 4):
+        monkeypatch.setattr(client, "submit", partial(submit, fixed_num_draft_tokens=length))
+        generations.append(answer(client, sampling, ECHO, **fields)[0].generation)
+    plain, drafted = generations
+    assert drafted.tokens == plain.tokens
+    assert 0 < drafted.accepted_draft_tokens < drafted.draft_tokens
+    assert drafted.decode_steps == plain.decode_steps - drafted.accepted_draft_tokens

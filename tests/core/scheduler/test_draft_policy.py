@@ -4,6 +4,8 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 
+import pytest
+
 from tplocal.core.protocol.config import SchedulerConfig
 from tplocal.core.protocol.requests import Request
 from tplocal.core.protocol.sampling_params import SamplingParams
