@@ -158,9 +158,8 @@ class Monitor:
         # After a time without a watcher, the mean since the last sample would say little about now.
         rate = (tokens - self._sampled_tokens) / elapsed if elapsed < 3 * _SAMPLE_SECONDS else 0.0
         steps = client.metrics.answer_steps if client else 0
-        per_step = (
-            (tokens - self._sampled_tokens) / (steps - self._sampled_steps) if steps > self._sampled_steps else 0.0
-        )
+        new_steps = steps - self._sampled_steps
+        per_step = (tokens - self._sampled_tokens) / new_steps if new_steps > 0 else 0.0
         self._sampled_at = time.monotonic()
         self._sampled_tokens = tokens
         self._sampled_steps = steps

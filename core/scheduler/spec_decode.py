@@ -174,6 +174,7 @@ class DraftPolicy:
         rates = {plain: _MIN_SPEEDUP * num_seqs / plain_cost}
         for shape in shapes:
             if cost := costs.expected(shape):
+                cost = max(cost, plain_cost)  # whatever noise says
                 rates[shape] = forecast.tokens(shape) / (cost if shape.use_drafter else cost + way_back)
         best = max(rates, key=rates.__getitem__)
         if num_seqs / costs.optimistic(plain) > rates[best]:

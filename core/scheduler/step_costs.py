@@ -19,6 +19,7 @@ _HALF_LIFE_STEPS = 512
 _SINGLE_VISIT_AGEING = 8
 # A level that falls by this factor ends a slow spell, which shapes sampled in it may have taken for their own cost.
 _UPSET_FACTOR = 1.5
+_MIN_STEPS_BETWEEN_UPSETS = 256  # or a machine whose load comes and goes would do nothing but measure
 
 
 class StepShape(NamedTuple):
@@ -52,6 +53,7 @@ class StepCosts:
         self._num_steps = 0
         self._running: StepShape | None = None
         self._switched_at = 0
+        self._next_upset_at = 0
 
     def record(self, shape: StepShape, seconds: float) -> bool:
         """True if the level has fallen so far that all other shapes must be measured again."""
@@ -72,8 +74,9 @@ class StepCosts:
             self._levels.append(seconds / measurement.cost)
             self._level = _typical(self._levels)
             self._peak_level = max(self._peak_level, self._level)
-        if self._level * _UPSET_FACTOR > self._peak_level:
+        if self._level * _UPSET_FACTOR > self._peak_level or self._num_steps < self._next_upset_at:
             return False
+        self._next_upset_at = self._num_steps + _MIN_STEPS_BETWEEN_UPSETS
         self._peak_level = self._level
         for other in self._measurements.values():
             if other is not measurement:

@@ -25,6 +25,7 @@ class Rank:
     def __init__(self):
         self.length = 3
         self.poison = 666
+        self.accepted = 0  # drafts, by the step after the first token
         self.may_start = threading.Event()
         self.may_start.set()
         self.crash = threading.Event()
@@ -61,6 +62,8 @@ class Rank:
         for index in range(length):
             finish = None if index < length - 1 else "error" if request.seed == self.poison else "length"
             output = RequestOutput(request.id, _sampled(TOKEN, sampling.logprobs), finish, 0, scores)
+            if index == 1:
+                output.num_drafted = output.num_accepted = self.accepted
             self._client.deliver(0, EngineOutputs([output], SchedulerStats(0, 0, 0, 100, 0)))
 
 

@@ -52,6 +52,7 @@ def backwards(items: list[int]) -> list[int]:
 class Script:
     reply: str = REPLY
     tokens_per_second: float = 500
+    accepted_drafts: int = 0  # in every step
     lines_per_second: float = 0
     total_lines: float = math.inf
     phase_seconds: float = 0
@@ -124,6 +125,7 @@ class _ScriptedRanks:
                 output = RequestOutput(
                     self.request, SampledToken(self.tokens.popleft()), None if self.tokens else "stop", 0
                 )
+                output.num_drafted = output.num_accepted = self.script.accepted_drafts
                 running = int(bool(self.tokens))
                 self.client.deliver(0, EngineOutputs([output], SchedulerStats(running, 0, 12 * running, 100, 0)))
             while lines < min(self.script.total_lines, (time.monotonic() - began) * self.script.lines_per_second):

@@ -119,8 +119,17 @@ def test_a_client_that_leaves_is_logged_as_such(smol, monkeypatch):
     assert (event.status, event.finish_reason, event.error) == (499, "cancelled", "")
 
 
+def test_the_log_and_the_metrics_have_the_tokens_a_step(smol):
+    rank = Rank()
+    rank.length, rank.accepted = 6, 3
+    with scripted_session(smol, rank, context=256) as session, serving(session) as client:
+        served = Served(session, client)
+        client.post("/v1/completions", json={"prompt": SECRET})
+        assert " drafts=3/3 step=2.50tok " in served.ended().describe()
+        assert re.search(r"tplocal:request_tokens_per_step_sum{.*} 2.5\n", client.get("/metrics").text)
+
+
 def test_a_line_has_the_cached_and_the_accepted_draft_tokens():
     counts = {"prompt_tokens": 40, "cached_tokens": 32, "draft_tokens": 8, "accepted_draft_tokens": 5}
-    counts["tokens_per_step"] = 8 / 3
     event = RequestEnded(route="chat", client="c", status=200, seconds=1, answers=1, output_tokens=9, **counts)
-    assert event.describe() == "chat 200 client=c prompt=40 cached=32 output=9 drafts=5/8 step=2.67tok total=1.00s"
+    assert event.describe() == "chat 200 client=c prompt=40 cached=32 output=9 drafts=5/8 total=1.00s"

@@ -118,6 +118,16 @@ async def test_a_stop_in_one_burst_with_a_restart_stops_the_new_launch(monkeypat
         await shows(app, "Choose a model")
 
 
+@pytest.mark.slow
+async def test_speculation_shows_as_tokens_a_step(monkeypatch):
+    stage(monkeypatch, 1, Script(reply="Slowly " * 5000, tokens_per_second=50, accepted_drafts=2))
+    async with opened(model=SMOL, start=True) as (app, pilot):
+        await paste(pilot, "one", "enter")
+        await shows(app, " a step first token")
+        await pilot.press("escape")
+        await shows(app, " a step · first in")
+
+
 async def matches_snapshot(app, name):
     """Rewrite the snapshots with TPLOCAL_UPDATE_SNAPSHOTS=1."""
 

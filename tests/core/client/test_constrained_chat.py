@@ -69,10 +69,11 @@ def test_a_regex_or_a_grammar_follows_the_reasoning(client, fields):
 
 # A fixed number of drafts comes from the prompt, so some of them fit these answers.
 ECHO = [{"role": "user", "content": "aaaaa"}]
-ECHOED = {"type": "object", "properties": {"a": {"pattern": "^a{12}[a-c]{12}$"}}, "required": ["a"]}
+ECHOED = {"type": "object", "properties": {"a": {"type": "string", "pattern": "^a{12}[a-c]{12}$"}}, "required": ["a"]}
 ECHO_TOOLS = [{"name": "a" * 20, "parameters": ECHOED, "strict": True}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "favoured"),
     [

@@ -190,6 +190,13 @@ def test_where_nothing_pays_it_loses_at_most_2_percent(costs, num_seqs, rate, pi
     assert engine.run(*texts) <= 1.02 * plain(costs, num_seqs)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_load_that_comes_and_goes_does_not_keep_it_probing(seed):
+    levels = random.Random(seed).choices([1, 2, 4], k=200)
+    engine = Engine(EXPERTS, slowdown=lambda step, shape: levels[step // 15])
+    assert engine.run(prose(seed, (2000, 0))) <= 1.02 * plain(EXPERTS)
+
+
 def test_a_batch_without_a_shape_takes_plain_steps():
     assert Engine(DENSE).run(*(prose(seed, (50, 1)) for seed in range(9))) == pytest.approx(plain(DENSE, 9))
 
