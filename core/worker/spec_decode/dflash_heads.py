@@ -71,7 +71,7 @@ class _SelectorHead(BlockHead):
         successors = self._successors[candidates].mul_(projected)  # [draft tokens, sequences, top k, rank]
         # Sequences differ in their candidates, so the scores return to their columns, whose noise is their token's.
         logits.fill_(-torch.inf)
-        tokens = [batch.input_ids]
+        tokens = [batch.input_ids.clamp(min=0)]
         for index, each in enumerate(logits):
             predecessors = self._predecessors.index_select(0, tokens[-1])
             scores[index, :, :, None].baddbmm_(successors[index], predecessors[:, :, None])
@@ -91,7 +91,7 @@ class _MarkovHead(BlockHead):
         self._by_column = self._w2 if self._reduced_ids is None else self._w2.index_select(0, self._reduced_ids)
 
     def sample(self, hidden_states: Tensor, batch: DraftBatch) -> list[Tensor]:
-        tokens = [batch.input_ids]
+        tokens = [batch.input_ids.clamp(min=0)]
         for index, each in enumerate(self._logits(hidden_states)):
             each.addmm_(self._w1.index_select(0, tokens[-1]), self._by_column.T)
             tokens.append(self._sample_to_look_up(each, index, batch))

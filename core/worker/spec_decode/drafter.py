@@ -36,7 +36,7 @@ class DraftBatch:
     """Each sequence's newest token, which the target has not read yet. Token ids, positions and slots are int32."""
 
     num_draft_tokens: int
-    input_ids: Tensor  # [sequences]
+    input_ids: Tensor  # [sequences]; negative if the step before had logits that were not finite
     positions: Tensor  # [num_draft_tokens + 1, sequences]: row i is the newest token's position plus i
     slots: Tensor  # [sequences]
     sample_params: Tensor  # [num_draft_tokens, sequences, SampleParams]

@@ -45,6 +45,7 @@ class Verifier:
             last_sampled=runner.last_sampled,
             last_accepted=last_accepted,
         )
+        self._draft_vocab = config.scheduler_config.draft_vocab
         self._shapes = sorted(config.scheduler_config.draft_shapes)
         self._by_shape: dict[tuple[int, int], RoundBuffers] = {}
         self._propose_graphs: dict[RoundBuffers, torch.cuda.CUDAGraph] = {}
@@ -103,8 +104,14 @@ class Verifier:
         """One of each shape, which touches no real sequence."""
         use_drafter = self._runner.drafter is not None
         padding = self._runner.builder.padding()
+        # A reduced head's last row gets the token that it has already, which loads the kernels that replace rows.
+        same_row = [(self._draft_vocab.num_rows - 1,) * 2] if self._draft_vocab else []
         return [
-            SchedulerOutput([padding] * num_seqs, round=Round(length, use_drafter, [PADDING_REQUEST] * num_seqs))
+            SchedulerOutput(
+                [padding] * num_seqs,
+                round=Round(length, use_drafter, [PADDING_REQUEST] * num_seqs),
+                draft_vocab=same_row,
+            )
             for num_seqs, length in self._shapes
         ]
 
@@ -122,7 +129,8 @@ class Verifier:
 
     def _buffers_for(self, num_seqs: int, num_draft_tokens: int) -> RoundBuffers:
         shape = next(each for each in self._shapes if each[0] >= num_seqs and each[1] == num_draft_tokens)
-        if self._communicator.device.type == "cpu":  # padding pays only where it spares a graph or a compilation
+        # Padding pays only where it spares a graph or a compilation.
+        if self._communicator.device.type == "cpu" and not self._verify_graphs:
             shape = num_seqs, num_draft_tokens
         if shape not in self._by_shape:
             self._by_shape[shape] = self._buffers(shape)

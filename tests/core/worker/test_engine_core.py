@@ -8,6 +8,8 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from support.drafted_launches import save_drafted
+from support.pretend_graphs import worker_with_graphs
 from support.reference import FLOAT32_TOLERANCE, load_reference, random_prompt, reference_logprobs
 from support.shards import cpu_plan
 from tplocal.core.launch.spawn import worker_config_of
@@ -23,9 +25,9 @@ GREEDY = SamplingParams(temperature=0, logprobs=0)
 
 
 class Engine:
-    def __init__(self, plan, async_scheduling, ours, theirs):
+    def __init__(self, plan, async_scheduling, graphs, ours, theirs):
         config = replace(worker_config_of(plan, 0, -1, []), async_scheduling=async_scheduling, threads=1)
-        worker = Worker(config, lambda report: None)
+        worker = worker_with_graphs(config) if graphs else Worker(config, lambda report: None)
         execute_model, self.placeholders = worker.runner.execute_model, 0
 
         def counting(step, *rest):
@@ -56,7 +58,7 @@ class Engine:
 def start():
     ours, theirs = socket.socketpair()
     with ours, theirs, torch.no_grad():
-        yield lambda plan, async_scheduling: Engine(plan, async_scheduling, ours, theirs)
+        yield lambda plan, async_scheduling, graphs=False: Engine(plan, async_scheduling, graphs, ours, theirs)
 
 
 def assert_matches(folder, prompt, outputs):
@@ -158,6 +160,30 @@ def test_rounds_are_queued_before_the_last_is_read_and_change_no_token(tiny, sta
     assert 40 < engine.stats.accepted < engine.stats.drafted
     stops = [[tokens[13]] for tokens in plain]
     assert answers(2, stops) == answers(0, stops)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mtp", "dflash2", "dspark", "assistant"])
+def test_padded_rounds_can_be_captured_and_outlive_a_request_that_fails(tmp_path, start, kind):
+    """Three requests run as four. The round after a failure is already queued, with a newest token that is none."""
+    folder, options = save_drafted(tmp_path, kind)
+    engine = start(cpu_plan(folder, max_batch=4, **options), True, graphs=True)
+    embedding = engine.core._worker.runner._decoder.embedding
+    sound, embedding._table = embedding._table, torch.full_like(embedding._table, torch.nan)
+    engine.launcher.send(Request(3, [1, 2], GREEDY, 0, 8, frozenset(), fixed_num_draft_tokens=2))
+    engine.drain()
+    embedding._table = sound
+    prompts = [random_prompt(10 + seed, seed) for seed in range(3)]
+    for index, prompt in enumerate(prompts):
+        engine.launcher.send(Request(index, prompt, GREEDY, 0, 8, frozenset(), fixed_num_draft_tokens=2))
+    engine.drain()
+
+    assert [output.finish for output in engine.outputs[3]] == ["error"]
+    for index, prompt in enumerate(prompts):
+        assert_matches(folder, prompt, engine.outputs[index])
+    assert engine.stats.drafted > 0
+    assert engine.stats.cuda_graph_replays > 2
+    assert engine.stats.held_pages == 0
 
 
 @pytest.mark.parametrize("drafts", [0, 2])
