@@ -88,7 +88,8 @@ def benchmarkable(plan: Plan, workload: Workload) -> ModelSpec:
         raise InputError("Speculation is off.")
     lengths = {length for num_seqs, length in scheduler_config.draft_shapes if num_seqs >= workload.streams}
     if workload.guesses and workload.guesses not in lengths:
-        raise InputError(f"No step verifies {workload.guesses} guesses for a batch of {workload.streams}.")
+        message = f"No step verifies {workload.guesses} guesses for a batch of {workload.streams}."
+        raise InputError(message, "Use fewer streams or guesses.")
     if workload.output_tokens <= 4 * (workload.guesses or 0):  # an answer's last steps have no room for guesses
         raise InputError(f"{workload.output_tokens} tokens are too few to time steps with guesses.")
     return model
