@@ -14,6 +14,8 @@ def save_drafted(root, kind, **changes):
         return save_with_mtp(target, often_right=True, **changes), {}
     draft.mkdir()
     if kind == "assistant":
+        if "vocab_size" in changes:
+            changes["vocab_size_per_layer_input"] = changes["vocab_size"]
         save_tiny_assistant(draft, save_tiny(target, "gemma4", **changes))
     else:
         save_tiny_dflash(draft, kind, save_tiny(target, "qwen3_5", **changes))
