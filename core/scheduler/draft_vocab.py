@@ -22,6 +22,8 @@ _INITIAL_USES = 32
 _NUM_LOTS = 96
 _LOTS_PER_UPDATE = 4
 _HYSTERESIS = 1.5
+# An update is dozens of launches however few rows it has, so one with fewer than a lot is followed by a pause.
+PAUSE_ROUNDS = 15
 
 
 @dataclass(slots=True)
@@ -44,6 +46,7 @@ class DraftVocab:
         self._total_uses = 0.0
         self._lot_rows = max(1, spec.num_script_rows // _NUM_LOTS)
         self._is_balanced = True
+        self._pause = 0  # the rounds left of it
 
     def set_scripts(self, script_of: bytes) -> None:
         """Once, with a byte for each token id. Without it, all dynamic rows are LRU."""
@@ -74,8 +77,12 @@ class DraftVocab:
     def take_update(self) -> list[tuple[int, int]]:
         """Distinct rows and their new token ids, which every rank must pass to `DraftHead.update`.
 
-        Only a step that drafts needs to ask. A large change is spread over several calls.
+        Only a step that drafts needs to ask. A large change is spread over several calls, and small ones are
+        gathered.
         """
+        if self._pause and len(self._wanted) < self._lot_rows:
+            self._pause -= 1
+            return []
         for _ in range(_LOTS_PER_UPDATE):
             self._is_balanced = self._is_balanced or not self._pass_lot()
         for _ in range(min(len(self._wanted), UPDATE_BLOCK_ROWS)):
@@ -83,6 +90,7 @@ class DraftVocab:
             self._evictable[token_id] = self._evict_for(token_id)
         pairs = list(self._update.items())
         self._update.clear()
+        self._pause = PAUSE_ROUNDS if 0 < len(pairs) < self._lot_rows else 0
         return pairs
 
     def _use(self, token_id: int) -> None:

@@ -1,5 +1,6 @@
 """A tiny random Gemma 4 assistant for a tiny Gemma 4, saved by transformers, and transformers' drafts from it."""
 
+import inspect
 import json
 from copy import deepcopy
 
@@ -56,7 +57,11 @@ class AssistantOracle:
         """[num_drafts, vocabulary] after `tokens`, of which the target has read all but the last."""
         read = self._target(torch.tensor([tokens[:-1]]), output_hidden_states=True, return_shared_kv_states=True)
         self.assistant.generation_config.num_assistant_tokens = num_drafts
+        # Older releases of transformers ask for these as well.
+        accepted = inspect.signature(SinglePositionMultiTokenCandidateGenerator).parameters
+        inputs = {"input_ids": torch.tensor([tokens]), "model_kwargs": {}}
         generator = SinglePositionMultiTokenCandidateGenerator(
+            **{name: value for name, value in inputs.items() if name in accepted},
             assistant_model=self.assistant,
             target_model_input_embeddings=self._target.get_input_embeddings(),
             generation_config=transformers.GenerationConfig(max_length=4096),

@@ -2,10 +2,11 @@
 
 import random
 
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from support.checkpoints import save_byte_tokenizer
-from tplocal.core.scheduler.draft_vocab import DraftVocab
+from tplocal.core.scheduler.draft_vocab import PAUSE_ROUNDS, DraftVocab
 from tplocal.core.spec.draft_head import DraftHeadSpec
 from tplocal.core.text.token_scripts import token_scripts
 from tplocal.core.text.tokenizer import load_tokenizer
@@ -36,7 +37,7 @@ class Head:
     def read(self, token_ids):
         """Returns the number of rows that were replaced."""
         self.vocab.note(token_ids)
-        return sum(iter(self.update, 0))
+        return sum(self.update() for _ in range(PAUSE_ROUNDS)) + sum(iter(self.update, 0))
 
     def holds(self, token_ids):
         return set(token_ids) <= set(self.token_ids)
@@ -50,6 +51,17 @@ def test_used_tokens_replace_the_rarest_and_then_the_least_recently_used():
     head.read(range(2000, 2299))
     assert head.holds([1000, *range(2000, 2299)])
     assert head.read([1000, 7]) == 0
+
+
+def test_single_new_tokens_are_gathered_but_many_do_not_wait():
+    vocab = DraftVocab(replace(SPEC, num_rows=3000, num_script_rows=960))
+    sizes = []
+    for token_id in range(3000, 3020):
+        vocab.note([token_id] * 2 if token_id % 2 else [])
+        sizes.append(len(vocab.take_update()))
+    assert [size for size in sizes if size] == [1, 8]
+    vocab.note(range(3100, 3150))
+    assert len(vocab.take_update()) == 51
 
 
 def test_a_long_prompt_gives_its_latest_tokens():
