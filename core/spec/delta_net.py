@@ -8,7 +8,6 @@ from tplocal.core.spec.layer import Cost, CostContext, KernelKind, MixerSpec
 from tplocal.core.spec.partition import Partitioner
 from tplocal.core.spec.shard import Dim, LayerShard
 from tplocal.core.spec.weights import LinearSpec, NormSpec, Parameter, WeightSpec, norm_weights, parameter_weights
-from tplocal.core.units import round_up
 
 KEY_HEADS: Dim = "key_heads"
 
@@ -66,8 +65,9 @@ class DeltaNetSpec(MixerSpec, frozen=True, kw_only=True):
     def log_bytes_per_token(self, shard: LayerShard) -> int:
         num_k_heads = shard[KEY_HEADS].size
         num_v_heads = num_k_heads * self.group_size
-        # The convolution's inputs, and a key, a delta and a decay for each head. In float32, aligned for vector loads.
-        return round_up(4 * (3 * num_k_heads * self.head_k_dim + num_v_heads * (2 * self.head_v_dim + 1)), 16)
+        conv_dim = 2 * num_k_heads * self.head_k_dim + num_v_heads * self.head_v_dim
+        # In float32: a key, a delta and a decay for each value head, and the convolution's inputs.
+        return 4 * (num_v_heads * (self.head_k_dim + self.head_v_dim + 1) + conv_dim)
 
     def kernel_counts(self) -> Counter[KernelKind]:
         counts = super().kernel_counts()

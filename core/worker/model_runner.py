@@ -68,6 +68,7 @@ class ModelRunner:
     def execute_model(
         self, step: SchedulerOutput, on_prompt_logits: PromptLogitsHandler | None = None
     ) -> Tensor | None:
+        self.flush_states()
         self.update_caches(step.cache_updates)
         all_decode = all(sequence.is_decode and sequence.samples for sequence in step.sequences)
         num_tokens = sum(sequence.num_tokens for sequence in step.sequences)
@@ -90,7 +91,14 @@ class ModelRunner:
             hidden_states = hidden_states.index_select(0, self._copier.to_device(indices))
         return self.compute_logits(hidden_states)
 
+    def flush_states(self) -> None:
+        """Apply what the last round left pending to the recurrent states."""
+        for state_log in self.state_logs:
+            state_log.flush()
+
     def update_caches(self, cache_updates: dict[CacheKind, CacheUpdate]) -> None:
+        if "state" in cache_updates:
+            self.flush_states()
         for kind, update in cache_updates.items():
             self.builder.update_block_table(kind, update.new_pages)
             for source, target in update.copies:

@@ -1,6 +1,7 @@
 """Recurrent states under speculation: a verify step logs each token's update, and the accepted ones are replayed.
 
-A state for each draft token would be a hundred times as many bytes to write, and to set aside.
+A state for each draft token would be a hundred times as many bytes to write, and to set aside. The replay waits
+for the next verify step, which loads the states anyway. Whatever else reads or writes a state must call `flush` first.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from torch import Tensor
 from tplocal.core.spec.model import ModelSpec
 from tplocal.core.spec.shard import ModelShard
 from tplocal.core.worker.arena import Caches
-from tplocal.core.worker.kernels.interface import Kernels, LoggedHead, LoggedStates, RecurrentState
+from tplocal.core.worker.kernels.interface import Kernels, LoggedHead, LoggedStates, PendingUpdates, RecurrentState
 from tplocal.core.worker.kernels.metadata import AttentionMetadata
 
 
@@ -29,7 +30,7 @@ def logged_states(layers: Sequence[RecurrentState]) -> LoggedStates:
 
 
 class StateLog:
-    """Adds a `log` to the cache of each recurrent layer, so it is made before the layers are."""
+    """Adds `log` and `pending` to the cache of each recurrent layer, so it is made before the layers are."""
 
     def __init__(self, model: ModelSpec, shard: ModelShard, caches: Caches, max_tokens: int, kernels: Kernels) -> None:
         self._kernels = kernels
@@ -38,15 +39,27 @@ class StateLog:
             for index, layer, layer_shard in model.layers_of(shard)
             if (size := layer.mixer.log_bytes_per_token(layer_shard.mixer))
         }
-        log = torch.empty(max_tokens, sum(widths.values()), dtype=torch.float32, device=caches.states.device)
+        device = caches.states.device
+        self._pending = torch.zeros(max_tokens // 2, len(PendingUpdates._fields), dtype=torch.int32, device=device)
+        self._pending_shape: tuple[int, int] | None = None  # the sequences, and the tokens of each
+        log = torch.empty(max_tokens, sum(widths.values()), dtype=torch.float32, device=device)
         alike: dict[tuple[int, ...], list[RecurrentState]] = {}
         for index, columns in zip(widths, log.split(list(widths.values()), dim=1), strict=True):
-            caches.layers[index]["log"] = columns
+            caches.layers[index] |= {"log": columns, "pending": self._pending}
             state = RecurrentState(**caches.layers[index])
             alike.setdefault((*state.ssm_state.shape[2:], state.conv_state.shape[1]), []).append(state)
         self._groups = [logged_states(layers) for layers in alike.values()]
 
     def commit(self, metadata: AttentionMetadata, num_accepted: Tensor, snapshot_pages: Tensor) -> None:
-        """As `Kernels.commit_states`, with the verify step's metadata of the `state` group."""
+        """As `Kernels.commit_states`, with the verify step's metadata of the `state` group. Not in a graph."""
         for states in self._groups:
             self._kernels.commit_states(states, metadata, num_accepted, snapshot_pages)
+        self._pending_shape = len(num_accepted), 1 + metadata.num_draft_tokens
+
+    def flush(self) -> None:
+        """Bring the states up to date. A verify step of the same shape and sequences as the last needs no flush."""
+        if self._pending_shape:
+            for states in self._groups:
+                self._kernels.flush_states(states, *self._pending_shape)
+            self._pending.zero_()
+            self._pending_shape = None

@@ -101,6 +101,7 @@ class Worker:
 
     def transfer(self, command: HostTransfer) -> None:
         assert self._host_cache  # the scheduler uses the host cache only when the launcher says that there is one
+        self.runner.flush_states()
         self._host_cache.run(command)
 
     def measure(self, command: Measure) -> float:

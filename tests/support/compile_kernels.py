@@ -83,6 +83,7 @@ def delta_net_cases():
         qkvz, ba, metadata, state, weights = delta_case(2, 6, 128, 128, torch.bfloat16, "cpu", spans)
         gpu.delta_net(qkvz, ba, metadata, state, weights)
     gpu.commit_states(logged_states([state]), metadata, metadata.slots[:1], metadata.slots[:1])
+    gpu.flush_states(logged_states([state]), 1, 8)
 
 
 def hidden_state_cases():

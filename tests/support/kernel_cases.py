@@ -10,7 +10,7 @@ import torch
 from tplocal.core.spec.cache import PAGE_TOKENS, Snapshot
 from tplocal.core.spec.quant import TILE_ROWS
 from tplocal.core.spec.rope import Rope
-from tplocal.core.units import ceil_div, round_up
+from tplocal.core.units import ceil_div
 from tplocal.core.worker.kernels.codes import pack_codes, pack_zeros, quantize_kv
 from tplocal.core.worker.kernels.interface import (
     QKV,
@@ -135,7 +135,8 @@ def delta_case(key_heads, heads, key_dim, value_dim, dtype, device, spans):
     states = torch.randn(num_states, heads * key_dim * value_dim + 4 * conv_dim).to(device)
     ssm_state, conv_state = states.tensor_split([-4 * conv_dim], dim=1)
     state = RecurrentState(ssm_state.unflatten(1, (heads, key_dim, -1)), conv_state.unflatten(1, (4, -1)))
-    state = replace(state, log=torch.full((rows, round_up(sum(state.log_widths), 4)), torch.nan, device=device))
+    log = torch.full((rows, heads * (key_dim + value_dim + 1) + conv_dim), torch.nan, device=device)
+    state = replace(state, log=log, pending=torch.zeros(len(spans), 4, dtype=torch.int32, device=device))
     for query, index in zip(metadata.queries, metadata.state_indices, strict=True):
         state.conv_state[index, query.start :] = torch.nan if not query.start else 0
         if not query.start:
@@ -152,8 +153,9 @@ def side_by_side(layers):
     parts = [tensor.flatten(1) for layer in layers for tensor in (layer.ssm_state, layer.conv_state)]
     states = torch.cat(parts, dim=1).split([part.shape[1] for part in parts], dim=1)
     logs = torch.cat([layer.log for layer in layers], dim=1).split([layer.log.shape[1] for layer in layers], dim=1)
+    pending = layers[0].pending.clone()
     return [
-        RecurrentState(ssm_state.view_as(layer.ssm_state), conv_state.view_as(layer.conv_state), log)
+        RecurrentState(ssm_state.view_as(layer.ssm_state), conv_state.view_as(layer.conv_state), log, pending)
         for layer, ssm_state, conv_state, log in zip(layers, states[::2], states[1::2], logs, strict=True)
     ]
 

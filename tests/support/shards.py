@@ -143,7 +143,8 @@ class ThreadedModel:
             self.scheduler.set_host_index({})
 
     def _transfer(self, command):
-        for host_cache in self._host_caches if command else []:
+        for runner, host_cache in zip(self._runners, self._host_caches if command else [], strict=False):
+            runner.flush_states()
             host_cache.run(command)
 
     def evict_prefixes(self):

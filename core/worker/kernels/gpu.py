@@ -6,7 +6,7 @@ A value that changes from step to step is never a compile-time constant and is l
 
 from torch import Tensor
 
-from tplocal.core.worker.kernels.cuda.delta_decode import commit_states, delta_decode
+from tplocal.core.worker.kernels.cuda.delta_decode import commit_states, delta_decode, flush_states
 from tplocal.core.worker.kernels.cuda.quant_gemm import quant_linear
 from tplocal.core.worker.kernels.cuda.quant_moe import quant_fused_experts
 from tplocal.core.worker.kernels.interface import AttentionParams, DeltaNetWeights, KVCache, RecurrentState
@@ -30,6 +30,7 @@ __all__ = [
     "begin_round",
     "commit_states",
     "delta_net",
+    "flush_states",
     "fused_add_norm",
     "fused_experts",
     "gated_linear",

@@ -30,25 +30,30 @@ class KVCache:
     value_exponents: Tensor | None = None
 
 
+class PendingUpdates(NamedTuple):
+    """The tokens of one sequence of a verify step that are committed, but not yet in its `ssm_state`."""
+
+    num_tokens: int  # its first so many
+    page: int
+    snapshot_token: int  # the state before this one of them also goes to `snapshot_page`; with none, -1
+    snapshot_page: int
+
+
 @dataclass(frozen=True)
 class RecurrentState:
     """One DeltaNet layer's states, in float32. The two tensors share their first stride, and are contiguous within."""
 
     ssm_state: Tensor  # [states, v_heads, k_dim, v_dim]
     conv_state: Tensor  # [states, taps, conv_dim], a ring buffer: the input at position p is in row p % taps
-    # [tokens, at least the sum of `log_widths`]: what a verify step writes in place of the states.
+    # What a verify step writes in place of the states. A token's row has each value head's update, which is a key, a
+    # delta and a decay for S = decay * S + outer(key, delta), and then the convolution's inputs.
     log: Tensor | None = None
+    pending: Tensor | None = None  # [sequences, PendingUpdates] in int32, the same for all layers
 
     @property
     def k_heads(self) -> int:
         _, v_heads, k_dim, v_dim = self.ssm_state.shape
         return (self.conv_state.shape[2] - v_heads * v_dim) // (2 * k_dim)
-
-    @property
-    def log_widths(self) -> list[int]:
-        """Of a token's deltas, normalised keys, convolution inputs and decays: S = decay * S + outer(key, delta)."""
-        _, v_heads, k_dim, v_dim = self.ssm_state.shape
-        return [v_heads * v_dim, self.k_heads * k_dim, self.conv_state.shape[2], v_heads]
 
 
 class LoggedHead(NamedTuple):
@@ -236,17 +241,21 @@ class Kernels(Protocol):
             S += sigmoid(b) * outer(k, v - k S)             # the delta rule, with beta = sigmoid(b)
             out = rms_norm(q S / sqrt(k_dim)) * silu(z)
 
-        A step with draft tokens leaves the states as they are, and fills `state.log` for `commit_states`.
+        A step with draft tokens does not advance the states by its own tokens, but fills `state.log`. Before that it
+        does the work of `flush_states`, so anything pending must be from a step of the same sequences and length.
         """
 
     def commit_states(
         self, states: LoggedStates, metadata: AttentionMetadata, num_accepted: Tensor, snapshot_pages: Tensor
     ) -> None:
-        """After a verify step, advance each sequence's states by its first 1 + `num_accepted` logged tokens.
+        """After a verify step, advance each `conv_state` by its first 1 + `num_accepted` tokens, and make them pending.
 
         If one of these starts a page, the states before it are copied to the sequence's page of `snapshot_pages`,
         unless that is the padding page. Both tensors are [sequences] in int32. Padding sequences are skipped.
         """
+
+    def flush_states(self, states: LoggedStates, num_seqs: int, q_len: int) -> None:
+        """Replay on each `ssm_state` what is pending from a verify step of that shape. It is left marked as pending."""
 
     def store_states(self, hidden_states: Tensor, stored: StoredStates) -> None:
         """Keep the states that end a page, and each sequence's last ones: as many as fill half its ring."""

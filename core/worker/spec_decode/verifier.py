@@ -47,6 +47,9 @@ class Verifier:
         )
         self._draft_vocab = config.scheduler_config.draft_vocab
         self._shapes = sorted(config.scheduler_config.draft_shapes)
+        # A recurrent draft model verifies several times a round, so it cannot leave updates pending in its log.
+        self._always_flushes = bool(config.draft and config.draft.model.recurrent)
+        self._last_batch: tuple[RoundBuffers, list[int]] | None = None  # with its slots
         self._by_shape: dict[tuple[int, int], RoundBuffers] = {}
         self._propose_graphs: dict[RoundBuffers, torch.cuda.CUDAGraph] = {}
         self._verify_graphs: dict[RoundBuffers, torch.cuda.CUDAGraph] = {}
@@ -62,6 +65,10 @@ class Verifier:
         if step.draft_vocab and self._runner.drafter:
             self._runner.drafter.update_vocab(step.draft_vocab)
         buffers = self._buffers_for(len(step.sequences), step.round.num_draft_tokens)
+        batch = buffers, [sequence.slot for sequence in step.sequences]
+        if batch != self._last_batch or self._always_flushes:
+            self._runner.flush_states()
+        self._last_batch = batch
         buffers.fill(step.sequences, step.round, self._vocab_size)
         if not step.round.use_drafter:
             self._kernels.begin_round(buffers.tensors)
@@ -72,7 +79,7 @@ class Verifier:
         return buffers
 
     def verify(self, buffers: RoundBuffers) -> Tensor | None:
-        """On the last stage, the logits after each of the `input_ids`. Recurrent states stay as they are."""
+        """On the last stage, the logits after each of the `input_ids`. Recurrent states take none of them yet."""
         if graph := self._verify_graphs.get(buffers):
             graph.replay()
             self._runner.num_graph_replays += 1

@@ -9,7 +9,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS <= 256 ? 2 : 1) de
     // The state is an earlier step's, so it is loaded while the projection before this kernel still runs.
     const int position = positions[blockIdx.y];
     const size_t page = size_t(block_table[slots[blockIdx.y]]) * state_stride;
-    StateTile state(ssm_state + page, position);
+    float* head_state = ssm_state + page + blockIdx.x * K_DIM * V_DIM;
+    StateTile state;
+    if (position > 0) state.load(head_state);
     Head head(conv_state + page, position, conv_weight, A_log, dt_bias, norm_weight);
     pdl_trigger();
     pdl_wait();
@@ -49,13 +51,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS <= 256 ? 2 : 1) de
         const float result = (decay * warp_sum<4>(q_state.at[j]) + qk_sum * delta.at[j]) * q_scale;
         if (threadIdx.x % 32 < 4 && column < V_DIM) shared.attn_out[0][column + j] = result;
     }
-#pragma unroll
-    for (int i = 0; i < LANE_KEYS; i++) {
-        const float k = shared.key(0, state.row(i));
-        StateVector& row = state.rows[i];
-#pragma unroll
-        for (int j = 0; j < VECTOR_WIDTH; j++) row.at[j] = decay * row.at[j] + k * delta.at[j];
-        if (state.in_bounds(i)) *reinterpret_cast<StateVector*>(ssm_state + page + state.offset(i)) = row;
-    }
+    state.update(decay, shared.mixed_qkv[0] + K_DIM, delta);
+    state.store(head_state);
     head.normalize(shared, eps, out);
 }

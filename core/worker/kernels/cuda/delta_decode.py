@@ -6,21 +6,27 @@ from torch import Tensor
 
 from tplocal.core.spec.cache import PADDING_PAGE, PAGE_TOKENS
 from tplocal.core.spec.limits import MAX_DRAFT_TOKENS
-from tplocal.core.units import ceil_div, round_up
+from tplocal.core.units import ceil_div
 from tplocal.core.worker.kernels.cuda.launcher import get_kernel, type_name
 from tplocal.core.worker.kernels.interface import L2_NORM_EPS, DeltaNetWeights, LoggedStates, RecurrentState
 from tplocal.core.worker.kernels.metadata import AttentionMetadata
 from tplocal.core.worker.kernels.triton.device import pdl_options
 
-_COMMIT_THREADS = 256
+_COMMIT_THREADS = 128
 
 
-def _layout_constants(layers: Sequence[RecurrentState]) -> dict[str, int]:
+def _tile_constants(layers: Sequence[RecurrentState]) -> dict[str, int]:
+    """Those of delta_state.cuh."""
     _, _, k_dim, v_dim = layers[0].ssm_state.shape
     # A lane loads its columns of the state as one vector, if they are aligned.
     sizes = [v_dim, layers[0].ssm_state.stride(0), *(layer.ssm_state.storage_offset() for layer in layers)]
     vector_width = 1 if any(size % 4 for size in sizes) else 4
-    return {"K_DIM": k_dim, "V_DIM": v_dim, "TAPS": layers[0].conv_state.shape[1], "VECTOR_WIDTH": vector_width}
+    return {
+        "K_DIM": k_dim,
+        "V_DIM": v_dim,
+        "VECTOR_WIDTH": vector_width,
+        "THREADS": 32 * ceil_div(v_dim, 4 * vector_width),
+    }
 
 
 def delta_decode(
@@ -29,18 +35,17 @@ def delta_decode(
     v_heads = state.ssm_state.shape[1]
     q_len = 1 + metadata.num_draft_tokens
     assert q_len == 1 or (state.log is not None and len(state.log) >= metadata.num_decode_tokens)
-    layout = _layout_constants([state])
     kernel = get_kernel(
         "delta_decode" if q_len == 1 else "delta_verify",
         qkvz.device,
-        **layout,
+        **_tile_constants([state]),
+        TAPS=weights.convolution.shape[1],
         T=type_name(qkvz.dtype),
         CONV_T=type_name(weights.convolution.dtype),
         V_HEADS=v_heads,
         K_HEADS=state.k_heads,
         L2_NORM_EPS=L2_NORM_EPS,
         Q_LEN=q_len,
-        THREADS=32 * ceil_div(layout["V_DIM"], 4 * layout["VECTOR_WIDTH"]),
         USE_PDL=pdl_options(qkvz.device)["USE_PDL"],
     )
     kernel(
@@ -56,6 +61,7 @@ def delta_decode(
         state_stride=state.ssm_state.stride(0),
         log=state.log,
         log_stride=0 if state.log is None else state.log.stride(0),
+        pending=state.pending,
         conv_weight=weights.convolution,
         A_log=weights.A_log,
         dt_bias=weights.dt_bias,
@@ -70,16 +76,16 @@ def commit_states(
     first = states.layers[0]
     assert first.log is not None
     q_len = 1 + metadata.num_draft_tokens
-    layout = _layout_constants(states.layers)
-    num_vectors = layout["K_DIM"] * layout["V_DIM"] // layout["VECTOR_WIDTH"]
+    _, _, k_dim, v_dim = first.ssm_state.shape
     kernel = get_kernel(
         "delta_commit",
         first.log.device,
-        **layout,
-        MAX_Q_LEN=1 + MAX_DRAFT_TOKENS,
+        K_DIM=k_dim,
+        V_DIM=v_dim,
+        TAPS=first.conv_state.shape[1],
         PAGE_TOKENS=PAGE_TOKENS,
         PADDING_PAGE=PADDING_PAGE,
-        THREADS=min(_COMMIT_THREADS, round_up(num_vectors, 32)),
+        THREADS=_COMMIT_THREADS,
         USE_PDL=False,
     )
     kernel(
@@ -90,8 +96,26 @@ def commit_states(
         block_table=metadata.block_table,
         num_accepted=num_accepted.contiguous(),
         snapshot_pages=snapshot_pages.contiguous(),
+        pending=first.pending,
         ssm_state=first.ssm_state,
         conv_state=first.conv_state,
+        state_stride=first.ssm_state.stride(0),
+        log=first.log,
+        log_stride=first.log.stride(0),
+        q_len=q_len,
+    )
+
+
+def flush_states(states: LoggedStates, num_seqs: int, q_len: int) -> None:
+    first = states.layers[0]
+    assert first.log is not None
+    constants = _tile_constants(states.layers)
+    kernel = get_kernel("delta_flush", first.log.device, **constants, MAX_Q_LEN=1 + MAX_DRAFT_TOKENS, USE_PDL=False)
+    kernel(
+        (len(states.heads), num_seqs, 1),
+        heads=states.heads,
+        pending=first.pending,
+        ssm_state=first.ssm_state,
         state_stride=first.ssm_state.stride(0),
         log=first.log,
         log_stride=first.log.stride(0),

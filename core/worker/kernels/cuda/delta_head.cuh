@@ -1,15 +1,12 @@
 // What Gated DeltaNet's decode and verify kernels share. A block takes one value head of one sequence of Q_LEN tokens,
 // with its ssm_state in registers: causal conv1d first, then the kernel's own delta rule, and last the gated RMSNorm.
-//
-// A warp has 4 * VECTOR_WIDTH columns of the state and all of its rows, so the reductions over K_DIM need no barrier.
 #pragma once
-#include "delta_layout.cuh"
+#include "delta_state.cuh"
 
 #define LAYOUT (Layout{K_HEADS, V_HEADS})
 constexpr int CONV_DIM = LAYOUT.conv_dim();
 constexpr int TOKEN_STRIDE = CONV_DIM + V_HEADS * V_DIM;
 constexpr int THREAD_CHANNELS = ceil_div(HEAD_CHANNELS, THREADS);
-constexpr int LANE_KEYS = ceil_div(K_DIM, 32) * 4;
 constexpr int LANE_VALUES = ceil_div(V_DIM, 32);
 
 struct alignas(16) SharedHead {
@@ -25,29 +22,6 @@ struct alignas(16) SharedHead {
 
     __device__ float key(int token, int row) const {
         return K_DIM % 32 == 0 || row < K_DIM ? mixed_qkv[token][K_DIM + row] : 0.0f;
-    }
-};
-
-// A thread's part of the head's ssm_state.
-struct StateTile {
-    StateVector rows[LANE_KEYS] = {};
-
-    // Four neighbours at a time, so that their queries and keys are one load from shared memory.
-    __device__ static int row(int i) { return i / 4 * 32 + threadIdx.x % 32 / 4 * 4 + i % 4; }
-
-    __device__ static int column() { return (threadIdx.x / 32 * 4 + threadIdx.x % 4) * VECTOR_WIDTH; }
-
-    __device__ static bool in_bounds(int i) {
-        return (K_DIM % 32 == 0 || row(i) < K_DIM) && (V_DIM % (4 * VECTOR_WIDTH) == 0 || column() < V_DIM);
-    }
-
-    __device__ static int offset(int i) { return (blockIdx.x * K_DIM + row(i)) * V_DIM + column(); }
-
-    __device__ StateTile(const float* ssm_state, int position) {
-#pragma unroll
-        for (int i = 0; i < LANE_KEYS; i++) {
-            if (position > 0 && in_bounds(i)) rows[i] = *reinterpret_cast<const StateVector*>(ssm_state + offset(i));
-        }
     }
 };
 

@@ -3,8 +3,8 @@
 #include "numeric.cuh"
 
 constexpr int HEAD_CHANNELS = 2 * K_DIM + V_DIM;
-
-using StateVector = Vector<float, VECTOR_WIDTH>;
+// A head's update in the log: a key, a delta and a decay.
+constexpr int UPDATE_WIDTH = K_DIM + V_DIM + 1;
 
 struct Layout {
     int k_heads;
@@ -25,9 +25,22 @@ struct Layout {
         return index < HEAD_CHANNELS && (index >= 2 * K_DIM || head % (v_heads / k_heads) == 0);
     }
 
-    // In the order of RecurrentState.log_widths.
-    __device__ constexpr int log_delta(int head) const { return head * V_DIM; }
-    __device__ constexpr int log_key(int head) const { return v_heads * V_DIM + key_head(head) * K_DIM; }
-    __device__ constexpr int log_inputs() const { return v_heads * V_DIM + k_heads * K_DIM; }
-    __device__ constexpr int log_decay(int head) const { return log_inputs() + conv_dim() + head; }
+    // In a token's row of RecurrentState.log.
+    __device__ constexpr int log_inputs() const { return v_heads * UPDATE_WIDTH; }
+};
+
+// These two are as in interface.py.
+struct LoggedHead {
+    int ssm_offset;
+    int conv_offset;
+    int log_offset;
+    Layout layout;
+    int head;
+};
+
+struct alignas(16) PendingUpdates {
+    int num_tokens;
+    int page;
+    int snapshot_token;
+    int snapshot_page;
 };

@@ -1,7 +1,7 @@
 // Gated DeltaNet for a token and its draft tokens. Grid: (value heads, sequences).
 //
-// The state S is only read, and each token's update goes to the log, for delta_commit.cu. This is the chunkwise form:
-// all tokens multiply the same S, independently, and forward substitution then adds what the earlier ones wrote.
+// The state S first takes what the last round left pending. This step's updates only go to the log, in the chunkwise
+// form: all tokens multiply the same S, independently, and forward substitution then adds what the earlier ones wrote.
 #include "delta_head.cuh"
 
 constexpr int WARPS = THREADS / 32;
@@ -15,7 +15,7 @@ struct Gram {
 };
 
 // With a warp for each token. It also logs the normalised keys.
-__device__ inline void fill_gram(const SharedHead& shared, Gram& gram, float* log, int log_stride) {
+__device__ inline void fill_gram(const SharedHead& shared, Gram& gram, float* updates, int log_stride) {
     const int lane = threadIdx.x % 32;
     for (int token = threadIdx.x / 32; token < Q_LEN; token += WARPS) {
         float kk[Q_LEN] = {};
@@ -49,10 +49,7 @@ __device__ inline void fill_gram(const SharedHead& shared, Gram& gram, float* lo
         const float k_scale = rsqrtf(warp_sum(own_kk) + float(L2_NORM_EPS));
         gram.k_scale[token] = k_scale;
         gram.q_scale[token] = rsqrtf((warp_sum(qq) + float(L2_NORM_EPS)) * K_DIM);
-        if (LAYOUT.writes(blockIdx.x, K_DIM)) {
-            float* key = log + token * log_stride + LAYOUT.log_key(blockIdx.x);
-            for (int i = lane; i < K_DIM; i += 32) key[i] = shared.key(token, i) * k_scale;
-        }
+        for (int i = lane; i < K_DIM; i += 32) updates[token * log_stride + i] = shared.key(token, i) * k_scale;
     }
 }
 
@@ -77,7 +74,7 @@ __device__ inline int scatter_sums(float (&sums)[2 * VECTOR_WIDTH]) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, Q_LEN <= 5 && THREADS <= 256 ? 2 : 1) delta_verify(
     const T* qkvz, const T* ba, T* out, const int* positions, const int* slots, const int* block_table,
-    const float* ssm_state, const float* conv_state, int state_stride, float* log, int log_stride,
+    float* ssm_state, const float* conv_state, int state_stride, float* log, int log_stride, const int* pending,
     const CONV_T* conv_weight, const float* A_log, const float* dt_bias, const T* norm_weight, float eps) {
     __shared__ SharedHead shared;
     __shared__ Gram gram;
@@ -85,18 +82,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, Q_LEN <= 5 && THREADS <= 2
     // The state is an earlier step's, so it is loaded while the projection before this kernel still runs.
     const int position = positions[blockIdx.y * Q_LEN];
     const size_t page = size_t(block_table[slots[blockIdx.y * Q_LEN]]) * state_stride;
-    const StateTile state(ssm_state + page, position);
+    const PendingUpdates own = reinterpret_cast<const PendingUpdates*>(pending)[blockIdx.y];
+    ssm_state += blockIdx.x * K_DIM * V_DIM;
+    StateTile state;
+    if (position > 0) state.load(ssm_state + page);
     Head head(conv_state + page, position, conv_weight, A_log, dt_bias, norm_weight);
     log += head.row_of(0) * log_stride;
+    float* updates = log + blockIdx.x * UPDATE_WIDTH;
     pdl_trigger();
+    // No other kernel of the step touches this layer's states, so they may even be written before the wait.
+    state.replay<Q_LEN>(own, ssm_state, state_stride, updates, log_stride, Q_LEN);
     pdl_wait();
     head.convolve(qkvz, ba, shared);
 #pragma unroll
     for (int token = 0; token < Q_LEN; token++) {
         head.store_inputs(token, log + token * log_stride + LAYOUT.log_inputs());
     }
-    if (threadIdx.x < Q_LEN) log[threadIdx.x * log_stride + LAYOUT.log_decay(blockIdx.x)] = shared.decays[threadIdx.x];
-    fill_gram(shared, gram, log, log_stride);
+    if (threadIdx.x < Q_LEN) updates[threadIdx.x * log_stride + K_DIM + V_DIM] = shared.decays[threadIdx.x];
+    fill_gram(shared, gram, updates, log_stride);
 
 #pragma unroll
     for (int token = 0; token < Q_LEN; token++) {
@@ -135,7 +138,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, Q_LEN <= 5 && THREADS <= 2
             }
             const float value = shared.mixed_qkv[token][2 * K_DIM + column];
             const float delta = shared.betas[token] * (value - gram.k_scale[token] * k_state);
-            log[token * log_stride + LAYOUT.log_delta(blockIdx.x) + column] = delta;
+            updates[token * log_stride + K_DIM + column] = delta;
             writes[token] = delta * gram.k_scale[token];
             shared.attn_out[token][column] = (q_state + gram.qk[token][token] * writes[token]) * gram.q_scale[token];
         }

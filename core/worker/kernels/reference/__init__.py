@@ -1,7 +1,7 @@
 """The kernels in torch: the CPU path, the fallback without Triton, and the tests' oracle."""
 
 from tplocal.core.worker.kernels.reference.attention import attend, rope_and_cache
-from tplocal.core.worker.kernels.reference.delta_net import commit_states, delta_net
+from tplocal.core.worker.kernels.reference.delta_net import commit_states, delta_net, flush_states
 from tplocal.core.worker.kernels.reference.hidden_states import join_states, store_states
 from tplocal.core.worker.kernels.reference.matmul import (
     fused_experts,
@@ -22,6 +22,7 @@ __all__ = [
     "begin_round",
     "commit_states",
     "delta_net",
+    "flush_states",
     "fused_add_norm",
     "fused_experts",
     "gated_linear",

@@ -1,26 +1,23 @@
 """Gated DeltaNet in the chunkwise parallel form, one tile of one sequence's tokens at a time, in float32."""
 
 from itertools import pairwise
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tplocal.core.spec.cache import PADDING_PAGE, PAGE_TOKENS
-from tplocal.core.worker.kernels.interface import L2_NORM_EPS, DeltaNetWeights, LoggedStates, RecurrentState
+from tplocal.core.worker.kernels.interface import (
+    L2_NORM_EPS,
+    DeltaNetWeights,
+    LoggedStates,
+    PendingUpdates,
+    RecurrentState,
+)
 from tplocal.core.worker.kernels.metadata import AttentionMetadata
 from tplocal.core.worker.kernels.reference.pointwise import apply_norm
 
 _TILE_TOKENS = 64
-
-
-class _Updates(NamedTuple):
-    """What each token does to the state. Each is [v_heads, tokens, ...]."""
-
-    keys: Tensor
-    deltas: Tensor
-    log_decays: Tensor
 
 
 def delta_net(
@@ -28,6 +25,8 @@ def delta_net(
 ) -> Tensor:
     conv_dim = len(weights.convolution)
     out = qkvz.new_empty(len(qkvz), qkvz.shape[1] - conv_dim)
+    if metadata.num_draft_tokens:
+        _replay(state, len(metadata.queries), 1 + metadata.num_draft_tokens)
     first_token = 0
     for query, state_index in zip(metadata.queries, metadata.state_indices, strict=True):
         ssm_state = state.ssm_state[state_index]
@@ -48,7 +47,9 @@ def delta_net(
             mixed_qkv = _causal_conv1d(qkv, conv_state, query.start + offset, weights.convolution)
             attn_out, updates = _gated_delta_rule(mixed_qkv, ba[tokens].float(), ssm_state, weights)
             if metadata.num_draft_tokens:
-                _write_log(state, tokens, qkv, updates)
+                logged_updates, logged_inputs = _log_parts(state)
+                logged_updates[tokens] = torch.cat(updates, dim=2).transpose(0, 1)
+                logged_inputs[tokens] = qkv
             out[tokens] = apply_norm(attn_out, weights.norm).flatten(1) * functional.silu(z)
             first_token = tokens.stop
     return out
@@ -57,43 +58,57 @@ def delta_net(
 def commit_states(
     states: LoggedStates, metadata: AttentionMetadata, num_accepted: Tensor, snapshot_pages: Tensor
 ) -> None:
-    sequences = zip(
-        metadata.queries, metadata.state_indices, num_accepted.tolist(), snapshot_pages.tolist(), strict=True
-    )
-    for index, (query, page, count, snapshot_page) in enumerate(sequences):
-        if page == PADDING_PAGE:
-            continue
-        for state in states.layers:
-            if query.start == 0:
-                state.ssm_state[page] = 0
-                state.conv_state[page] = 0
-            for offset in range(1 + count):
-                position = query.start + offset
-                if position % PAGE_TOKENS == 0 and snapshot_page != PADDING_PAGE:
-                    state.ssm_state[snapshot_page] = state.ssm_state[page]
-                    state.conv_state[snapshot_page] = state.conv_state[page]
-                _replay_token(state, page, index * query.length + offset, position)
+    records = []
+    for index, (query, page) in enumerate(zip(metadata.queries, metadata.state_indices, strict=True)):
+        num_tokens = 0 if page == PADDING_PAGE else 1 + int(num_accepted[index])
+        snapshot_page = int(snapshot_pages[index])
+        snapshot_token = -query.start % PAGE_TOKENS
+        if snapshot_page == PADDING_PAGE or snapshot_token >= num_tokens:
+            snapshot_token = -1
+        records.append(PendingUpdates(num_tokens, page, snapshot_token, snapshot_page))
+        for state in states.layers if num_tokens else ():
+            _advance_conv_state(state, records[-1], index * query.length, query.start)
+    pending = states.layers[0].pending
+    assert pending is not None
+    pending[: len(records)] = pending.new_tensor(records)
 
 
-def _log_parts(state: RecurrentState, tokens: slice | int) -> list[Tensor]:
+def flush_states(states: LoggedStates, num_seqs: int, q_len: int) -> None:
+    for state in states.layers:
+        _replay(state, num_seqs, q_len)
+
+
+def _log_parts(state: RecurrentState) -> tuple[Tensor, Tensor]:
+    """The updates, as [tokens, v_heads, k_dim + v_dim + 1], and the convolution's inputs."""
     assert state.log is not None
-    return list(state.log[tokens, : sum(state.log_widths)].split(state.log_widths, dim=-1))
+    _, v_heads, k_dim, v_dim = state.ssm_state.shape
+    updates, conv_inputs = state.log.tensor_split([v_heads * (k_dim + v_dim + 1)], dim=1)
+    return updates.unflatten(1, (v_heads, -1)), conv_inputs
 
 
-def _write_log(state: RecurrentState, tokens: slice, conv_inputs: Tensor, updates: _Updates) -> None:
-    deltas, keys, inputs, decays = _log_parts(state, tokens)
-    deltas.copy_(updates.deltas.transpose(0, 1).flatten(1))
-    keys.copy_(updates.keys[:: len(updates.keys) // state.k_heads].transpose(0, 1).flatten(1))
-    inputs.copy_(conv_inputs)
-    decays.copy_(updates.log_decays[..., 0].T.exp())
+def _advance_conv_state(state: RecurrentState, record: PendingUpdates, first_token: int, position: int) -> None:
+    _, conv_inputs = _log_parts(state)
+    ring = state.conv_state[record.page]
+    if position == 0:
+        ring.zero_()
+        state.ssm_state[record.page] = 0
+    for token in range(record.num_tokens):
+        if token == record.snapshot_token:
+            state.conv_state[record.snapshot_page] = ring
+        ring[(position + token) % len(ring)] = conv_inputs[first_token + token]
 
 
-def _replay_token(state: RecurrentState, page: int, token: int, position: int) -> None:
-    deltas, keys, inputs, decays = _log_parts(state, token)
-    v_heads = len(decays)
-    keys = keys.view(state.k_heads, -1, 1).repeat_interleave(v_heads // state.k_heads, dim=0)
-    state.ssm_state[page].mul_(decays[:, None, None]).addcmul_(keys, deltas.view(v_heads, 1, -1))
-    state.conv_state[page, position % state.conv_state.shape[1]] = inputs
+def _replay(state: RecurrentState, num_seqs: int, q_len: int) -> None:
+    assert state.pending is not None
+    _, _, k_dim, v_dim = state.ssm_state.shape
+    keys, deltas, decays = _log_parts(state)[0].split([k_dim, v_dim, 1], dim=2)
+    for index, record in enumerate(map(PendingUpdates._make, state.pending[:num_seqs].tolist())):
+        ssm_state = state.ssm_state[record.page]
+        for token in range(record.num_tokens):
+            if token == record.snapshot_token:
+                state.ssm_state[record.snapshot_page] = ssm_state
+            row = index * q_len + token
+            ssm_state.mul_(decays[row, :, :, None]).addcmul_(keys[row, :, :, None], deltas[row, :, None])
 
 
 def _causal_conv1d(qkv: Tensor, conv_state: Tensor, position: int, weight: Tensor) -> Tensor:
@@ -109,8 +124,8 @@ def _causal_conv1d(qkv: Tensor, conv_state: Tensor, position: int, weight: Tenso
 
 def _gated_delta_rule(
     mixed_qkv: Tensor, ba: Tensor, ssm_state: Tensor, weights: DeltaNetWeights
-) -> tuple[Tensor, _Updates]:
-    """The output is [tokens, v_heads, v_dim]. This updates `ssm_state` in place."""
+) -> tuple[Tensor, list[Tensor]]:
+    """Advances `ssm_state`. Returns [tokens, v_heads, v_dim], and by head the tokens' keys, deltas and decays."""
     num_tokens = len(mixed_qkv)
     v_heads, k_dim, v_dim = ssm_state.shape
     qk, v = mixed_qkv.tensor_split([-v_heads * v_dim], dim=1)
@@ -132,4 +147,4 @@ def _gated_delta_rule(
         v_new = torch.linalg.solve_triangular(beta * decay * (k @ k.mT), v_new, upper=False, unitriangular=True)
     out: Tensor = g.exp() * (q @ ssm_state) + (decay * (q @ k.mT)) @ v_new
     ssm_state.mul_(g_last.exp()).baddbmm_((k * (g_last - g).exp()).mT, v_new)
-    return out.mul_(k_dim**-0.5).transpose(0, 1), _Updates(k, v_new, log_decay)
+    return out.mul_(k_dim**-0.5).transpose(0, 1), [k, v_new, log_decay.exp()]

@@ -1,4 +1,4 @@
-"""A verify step and its commit, against plain decoding of the accepted tokens, one at a time."""
+"""Verify steps and their commits, against plain decoding of the accepted tokens, one at a time."""
 
 from dataclasses import replace
 
@@ -24,7 +24,8 @@ def relative_error(actual, exact):
         *(pytest.param(torch.bfloat16, 128, 128, count, marks=pytest.mark.gpu) for count in (1, 2, 3, 4, 7)),
     ],
 )
-def test_a_commit_leaves_what_plain_decoding_does(kernels, dtype, k_dim, v_dim, num_draft_tokens, cuda_c):
+def test_rounds_leave_what_plain_decoding_does(kernels, dtype, k_dim, v_dim, num_draft_tokens, cuda_c):
+    """The second verify step replays the first round, and a flush replays the second."""
     q_len = 1 + num_draft_tokens
     # Each sequence's first position, its accepted draft tokens, and its snapshot page. The last one is padding.
     sequences = [
@@ -37,28 +38,31 @@ def test_a_commit_leaves_what_plain_decoding_does(kernels, dtype, k_dim, v_dim, 
     ]
     spans = [(start, q_len) for start, _, _ in sequences]
     cases = [delta_case(*heads, k_dim, v_dim, dtype, DEVICE, spans) for heads in ((2, 4), (1, 3))]
-    metadata = replace(cases[0][2], block_table=cases[0][2].block_table.clone())
+    metadata = cases[0][2]
     metadata.block_table[-1] = PADDING_PAGE
-    layers, exact_layers, before = (side_by_side([case[3] for case in cases]) for _ in range(3))
-
-    outputs = []
-    for (qkvz, ba, _, _, weights), layer, untouched in zip(cases, layers, before, strict=True):
-        outputs.append(kernels.delta_net(qkvz, ba, metadata, layer, weights))
-        assert torch.equal(layer.ssm_state.nan_to_num(), untouched.ssm_state.nan_to_num())
-        assert torch.equal(layer.conv_state.nan_to_num(), untouched.conv_state.nan_to_num())
+    metadata = replace(metadata)  # without what it has cached
+    layers, exact_layers = (side_by_side([case[3] for case in cases]) for _ in range(2))
     _, num_accepted, snapshot_pages = torch.tensor(sequences, dtype=torch.int32, device=DEVICE).T.contiguous()
-    kernels.commit_states(logged_states(layers), metadata, num_accepted, snapshot_pages)
 
-    for (qkvz, ba, _, _, weights), layer, exact, out in zip(cases, layers, exact_layers, outputs, strict=True):
-        for index, (start, count, snapshot_page) in enumerate(sequences[:-1]):
-            page = metadata.state_indices[index]
-            for offset in range(1 + count):
-                if snapshot_page and (start + offset) % PAGE_TOKENS == 0:
-                    exact.ssm_state[snapshot_page] = exact.ssm_state[page]
-                    exact.conv_state[snapshot_page] = exact.conv_state[page]
-                row = index * q_len + offset
-                inputs = qkvz[row, None].float(), ba[row, None].float(), one_token(metadata, row)
-                assert relative_error(out[row], reference.delta_net(*inputs, exact, weights)) < 2 * TOLERANCES[dtype]
+    for shift in range(2):
+        for (qkvz, ba, _, _, weights), layer, exact in zip(cases, layers, exact_layers, strict=True):
+            qkvz = qkvz.roll(shift, 0)
+            out = kernels.delta_net(qkvz, ba, metadata, layer, weights)
+            for index, (_, count, snapshot_page) in enumerate(sequences[:-1]):
+                page = metadata.state_indices[index]
+                for row in range(index * q_len, index * q_len + 1 + count):
+                    if snapshot_page and metadata.positions[row] % PAGE_TOKENS == 0:
+                        exact.ssm_state[snapshot_page] = exact.ssm_state[page]
+                        exact.conv_state[snapshot_page] = exact.conv_state[page]
+                    inputs = qkvz[row, None].float(), ba[row, None].float(), one_token(metadata, row)
+                    expected = reference.delta_net(*inputs, exact, weights)
+                    assert relative_error(out[row], expected) < 2 * TOLERANCES[dtype]
+        kernels.commit_states(logged_states(layers), metadata, num_accepted, snapshot_pages)
+        advances = (1 + num_accepted).repeat_interleave(q_len)
+        metadata = replace(metadata, positions=metadata.positions + advances)
+    kernels.flush_states(logged_states(layers), len(sequences), q_len)
+
+    for layer, exact in zip(layers, exact_layers, strict=True):
         for actual_page, exact_page in zip(layer.ssm_state.nan_to_num(9), exact.ssm_state.nan_to_num(9), strict=True):
             assert relative_error(actual_page, exact_page) < 2 * TOLERANCES[torch.float32]
         assert torch.equal(layer.conv_state.nan_to_num(0), exact.conv_state.nan_to_num(0))
