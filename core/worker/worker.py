@@ -30,9 +30,9 @@ from tplocal.core.worker.spec_decode.verifier import Verifier
 
 _PROGRESS_SECONDS = 0.1
 # Between them, these meet each tiling of the matmuls, with and without split-K.
-_WARM_UP_PREFILLS = (768, 192, 96, 48, 24, 12, 2, 1)
+_WARM_UP_PREFILLS = (768, 192, 96, 48, 32, 24, 12, 2, 1)
 # The same for a quantised LM head, which has a row for each sequence.
-_WARM_UP_BATCH_SIZES = (2, 12, 24)
+_WARM_UP_BATCH_SIZES = (2, 12, 24, 32)
 _EVERY_FEATURE = SamplingParams(top_k=2, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1})
 
 

@@ -133,7 +133,7 @@ def unquantised_cases():
 
 
 def quantised_cases():
-    token_counts = {"int4": (1, 16, 32, 64, 300), "fp8 blocks": (1, 16, 32, 64, 300), "int4 g_idx": (1, 64)}
+    token_counts = {"int4": (1, 16, 24, 32, 64, 300), "fp8 blocks": (1, 16, 32, 64, 300), "int4 g_idx": (1, 64)}
     for name in FORMATS:
         for tokens in token_counts.get(name, (1, 32)):
             yield f"{name}, {tokens} tokens"
@@ -146,7 +146,7 @@ def quantised_cases():
     for name, count, top_k, hidden, intermediate in (("int4", 256, 9, 2048, 512), ("mxfp4", 32, 4, 2880, 2880)):
         up = matrix_of(name, count * 2 * intermediate, hidden)
         down = matrix_of(name, count * hidden, intermediate)
-        for tokens in (1, 32, 2 * count, 2048):
+        for tokens in (1, 4, 32, 2 * count, 2048):
             yield f"{name} experts, {tokens} tokens"
             routing = rows_of(tokens, top_k, torch.int32), rows_of(tokens, top_k, torch.float32)
             gpu.quant_fused_experts(rows_of(tokens, hidden), QuantExperts(count, up, down, "silu"), *routing)

@@ -7,6 +7,7 @@
 constexpr int LANE_KEYS = ceil_div(K_DIM, 32) * 4;
 
 using StateVector = Vector<float, VECTOR_WIDTH>;
+using Update = Vector<float, UPDATE_WIDTH>;
 
 struct StateTile {
     StateVector rows[LANE_KEYS] = {};
@@ -44,25 +45,8 @@ struct StateTile {
         }
     }
 
-    // Applies and stores the pending ones of `num_logged` updates. `head_state` is in page 0, and `log` is at the head's
-    // first update. A barrier follows all reads of the log.
-    template <int MAX_LOGGED>
-    __device__ void replay(
-        PendingUpdates pending, float* head_state, int state_stride, const float* log, int log_stride, int num_logged) {
-        __shared__ Vector<float, UPDATE_WIDTH> updates[MAX_LOGGED];
-        constexpr int THREAD_FLOATS = ceil_div(UPDATE_WIDTH, THREADS);
-        float staged[MAX_LOGGED][THREAD_FLOATS];
-        auto index_of = [](int i) { return min(int(threadIdx.x) + i * THREADS, UPDATE_WIDTH - 1); };
-#pragma unroll
-        for (int i = 0; i < MAX_LOGGED * THREAD_FLOATS; i++) {
-            const int token = min(i / THREAD_FLOATS, num_logged - 1);
-            staged[i / THREAD_FLOATS][i % THREAD_FLOATS] = log[token * log_stride + index_of(i % THREAD_FLOATS)];
-        }
-#pragma unroll
-        for (int i = 0; i < MAX_LOGGED * THREAD_FLOATS; i++) {
-            updates[i / THREAD_FLOATS].at[index_of(i % THREAD_FLOATS)] = staged[i / THREAD_FLOATS][i % THREAD_FLOATS];
-        }
-        __syncthreads();
+    // Applies and stores the pending `updates`. `head_state` is in page 0.
+    __device__ void replay(PendingUpdates pending, const Update* updates, float* head_state, int state_stride) {
         auto apply = [&](int first, int stop, int page) {
 #pragma unroll 1
             for (int token = first; token < stop; token++) {
@@ -75,7 +59,35 @@ struct StateTile {
             }
             store(head_state + size_t(page) * state_stride);
         };
+        if (pending.num_tokens == 0) return;
         if (pending.snapshot_token >= 0) apply(0, pending.snapshot_token, pending.snapshot_page);
-        if (pending.num_tokens > 0) apply(max(pending.snapshot_token, 0), pending.num_tokens, pending.page);
+        apply(max(pending.snapshot_token, 0), pending.num_tokens, pending.page);
+    }
+};
+
+// A head's first `count` updates on their way from the log to shared memory. Other loads can be issued in between.
+template <int MAX_COUNT>
+struct UpdatesInFlight {
+    static constexpr int THREAD_FLOATS = ceil_div(UPDATE_WIDTH, THREADS);
+    float values[MAX_COUNT][THREAD_FLOATS] = {};
+
+    __device__ static int index_of(int i) { return min(int(threadIdx.x) + i * THREADS, UPDATE_WIDTH - 1); }
+
+    __device__ UpdatesInFlight(const float* log, int log_stride, int count) {
+#pragma unroll
+        for (int token = 0; token < MAX_COUNT; token++) {
+#pragma unroll
+            for (int i = 0; i < THREAD_FLOATS; i++) {
+                if (token < count) values[token][i] = log[token * log_stride + index_of(i)];
+            }
+        }
+    }
+
+    __device__ void store(Update* updates) const {
+#pragma unroll
+        for (int token = 0; token < MAX_COUNT; token++) {
+#pragma unroll
+            for (int i = 0; i < THREAD_FLOATS; i++) updates[token].at[index_of(i)] = values[token][i];
+        }
     }
 };

@@ -78,20 +78,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, Q_LEN <= 5 && THREADS <= 2
     const CONV_T* conv_weight, const float* A_log, const float* dt_bias, const T* norm_weight, float eps) {
     __shared__ SharedHead shared;
     __shared__ Gram gram;
+    __shared__ Update pending_updates[Q_LEN];
     __shared__ float products[Q_LEN][2][V_DIM];  // q S and k S
-    // The state is an earlier step's, so it is loaded while the projection before this kernel still runs.
+    // The state and the log are an earlier step's, so they are loaded while the projection before this kernel still runs.
     const int position = positions[blockIdx.y * Q_LEN];
     const size_t page = size_t(block_table[slots[blockIdx.y * Q_LEN]]) * state_stride;
     const PendingUpdates own = reinterpret_cast<const PendingUpdates*>(pending)[blockIdx.y];
+    log += Head::row_of(0) * log_stride;
+    float* updates = log + blockIdx.x * UPDATE_WIDTH;
+    const UpdatesInFlight<Q_LEN> in_flight(updates, log_stride, own.num_tokens);
     ssm_state += blockIdx.x * K_DIM * V_DIM;
     StateTile state;
     if (position > 0) state.load(ssm_state + page);
     Head head(conv_state + page, position, conv_weight, A_log, dt_bias, norm_weight);
-    log += head.row_of(0) * log_stride;
-    float* updates = log + blockIdx.x * UPDATE_WIDTH;
+    in_flight.store(pending_updates);
     pdl_trigger();
-    // No other kernel of the step touches this layer's states, so they may even be written before the wait.
-    state.replay<Q_LEN>(own, ssm_state, state_stride, updates, log_stride, Q_LEN);
     pdl_wait();
     head.convolve(qkvz, ba, shared);
 #pragma unroll
@@ -100,6 +101,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, Q_LEN <= 5 && THREADS <= 2
     }
     if (threadIdx.x < Q_LEN) updates[threadIdx.x * log_stride + K_DIM + V_DIM] = shared.decays[threadIdx.x];
     fill_gram(shared, gram, updates, log_stride);
+    state.replay(own, pending_updates, ssm_state, state_stride);
 
 #pragma unroll
     for (int token = 0; token < Q_LEN; token++) {

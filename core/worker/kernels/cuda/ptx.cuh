@@ -7,7 +7,6 @@ using u32 = unsigned;
 
 // Programmatic dependent launch (PDL). Before `pdl_wait` a kernel writes nothing, and reads only what earlier steps
 // left, or what was written before a fence. quant_gemm is one, because it triggers after its own wait.
-// The one exception is delta_verify.cu, which gives its reason.
 __device__ inline void pdl_wait() {
 #if USE_PDL
     // The loop almost never repeats. It ends the basic block: ptxas would otherwise move the wait above the prefetch.

@@ -23,7 +23,8 @@ constexpr bool CAN_SPLIT = mode == Mode::dense && HALVES == 1 && X_STAGES > 0;
 // The warps that hold partial sums of the same outputs.
 constexpr int PARTIALS = (mode == Mode::combine ? TOP_K : 1) * WARPS_K;
 // Scaling a group's accumulators takes fewer instructions than scaling its weights, unless there are many tokens.
-constexpr bool SCALE_ACC = sizeof(T) == 2 && !PER_WEIGHT && GROUP >= 32 && TOKENS <= (GROUP >= 64 ? 16 : 8);
+constexpr int SCALE_ACC_TOKENS = GROUP >= CHUNK && BITS == 4 ? 24 : GROUP >= 64 ? 16 : 8;
+constexpr bool SCALE_ACC = sizeof(T) == 2 && !PER_WEIGHT && GROUP >= 32 && TOKENS <= SCALE_ACC_TOKENS;
 
 // The epilogue's factor: unscaled weights enter the mma in units (dequant.cuh).
 constexpr float ACC_SCALE = SCALE_ACC ? PER_UNIT : 1.0f;

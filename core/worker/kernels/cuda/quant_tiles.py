@@ -13,6 +13,8 @@ from tplocal.core.units import ceil_div
 MMA_TOKENS = 8
 # With this many registers a thread has room for a second pipeline stage.
 _AMPLE_REGISTERS = 128
+# The least that the experts' down projection can do with.
+_COMBINE_REGISTERS = 56
 # Below this, a split along K costs more in partial sums than it gains.
 _MIN_SPLIT_CHUNKS = 4
 # A token and four draft tokens.
@@ -46,6 +48,11 @@ class Problem(NamedTuple):
     generic: bool  # the generic path: float32, or a scale lookup for each weight
     float32: bool  # its activations are not staged in shared memory
     num_sms: int
+
+    @property
+    def is_lean(self) -> bool:
+        """Whether a chunk of weights takes the fewest registers that any does."""
+        return self.bits == 4 and not self.small_groups and not self.generic
 
     def min_registers(self, tiles: int) -> int:
         """What a thread needs so as not to spill, for up to 8 tokens."""
@@ -86,9 +93,9 @@ def _one_wave(problem: Problem, num_gemms: int = 1, num_combined: int = 1) -> Ti
     )
 
 
-def _staged(tokens: int, tiles: int, registers: int) -> Tiling:
+def _staged(tokens: int, tiles: int, registers: int, stages: int = 1) -> Tiling:
     """For more than 8 tokens: four warps along N share the activations in shared memory."""
-    return Tiling(tokens=tokens, tiles=tiles, warps_n=4, warps_k=1, stages=1, x_stages=3, registers=registers)
+    return Tiling(tokens=tokens, tiles=tiles, warps_n=4, warps_k=1, stages=stages, x_stages=3, registers=registers)
 
 
 @cache
@@ -100,7 +107,9 @@ def dense_tiling(problem: Problem, tokens: int) -> Tiling:
     if tokens > 32:
         return _staged(tokens=64, tiles=2, registers=255)
     if tokens > 16:
-        return _staged(tokens=32, tiles=1, registers=128)
+        # The tensor cores now take as long as the loads, so no column is wasted, and the loads run further ahead.
+        block_tokens, stages = (24, 3) if tokens <= 24 else (32, 2)
+        return _staged(block_tokens, tiles=1, registers=128, stages=stages if problem.is_lean else 1)
     return _staged(tokens=16, tiles=1, registers=96 if problem.bits == 4 else 128)
 
 
@@ -120,7 +129,10 @@ def pair_tiling(problem: Problem, tokens: int, top_k: int, combines: bool) -> Ti
     """For unsorted pairs. All verify steps share one tiling, so that the warm-up has compiled it."""
     tokens = 1 if tokens == 1 else _USUAL_VERIFIED_TOKENS
     if combines:
-        return _one_wave(problem, num_gemms=tokens, num_combined=top_k)
+        tiling = _one_wave(problem, num_gemms=tokens, num_combined=top_k)
+        # A single column leaves room for a tighter bound, under which four blocks of nine warps are resident.
+        is_crowded = problem.is_lean and tiling.registers == problem.min_registers(tiles=1)
+        return tiling._replace(registers=_COMBINE_REGISTERS) if is_crowded and tokens > 1 else tiling
     return _one_wave(problem, num_gemms=tokens * top_k)
 
 

@@ -201,6 +201,12 @@ def _merge_splits_kernel(
     tl.store(out + token_head * HEAD_DIM + dims, acc, dims < HEAD_DIM)
 
 
+def _num_splits(num_programs: int, device: torch.device) -> int:
+    """An SM holds two programs. With many splits, one fewer costs less than the start of a second wave."""
+    wave = 2 * num_sms(device)
+    return wave // num_programs if wave >= 4 * num_programs else ceil_div(wave, num_programs)
+
+
 def decode_attention(
     queries: Tensor,
     metadata: AttentionMetadata,
@@ -225,7 +231,7 @@ def decode_attention(
     tile_tokens = ceil_div(q_len, tiles_per_seq)
     block_m = max(_MIN_QUERY_ROWS, next_power_of_2(tile_tokens * gqa_group))
     num_q_tiles = num_tokens // q_len * ceil_div(q_len, tile_tokens)
-    num_splits = ceil_div(2 * num_sms(device), num_q_tiles * num_kv_heads)
+    num_splits = _num_splits(num_q_tiles * num_kv_heads, device)
     partial_out = queries.new_empty((num_tokens, num_heads, num_splits, head_dim), dtype=torch.float32)
     partial_stats = queries.new_empty((num_tokens, num_heads, num_splits, 2), dtype=torch.float32)  # row_max, row_sum
     _split_kv_kernel[(num_q_tiles, num_kv_heads, num_splits)](
@@ -257,7 +263,7 @@ def decode_attention(
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         PAGE_SIZE=PAGE_TOKENS,
-        num_warps=8 if tile_tokens > 1 and block_m * block_d == _MAX_QUERY_TILE else 4,
+        num_warps=8 if block_m == _MAX_QUERY_ROWS and block_m * block_d == _MAX_QUERY_TILE else 4,
         num_stages=max(1, 3 - dropped_stages),
         **pdl_options(device),
     )

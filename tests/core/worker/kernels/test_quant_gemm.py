@@ -61,7 +61,7 @@ def test_every_format_matches_its_dequantised_weights(packing, dtype, monkeypatc
     outputs, inputs = (608, 4624) if ON_GPU else (32, 528)
     matrix, weights = matrix_of(packing, outputs, inputs)
     monkeypatch.setattr(quant_gemm, "DEQUANT_BLOCK_BYTES", 1)
-    for count in (1, 3, 12, 20, 70, 260) if ON_GPU else (3, 260):
+    for count in (1, 3, 12, 20, 30, 70, 260) if ON_GPU else (3, 260):
         bias = None if count == 20 else normal(dtype, outputs)
         x, exact_bias = normal(dtype, count, inputs), None if bias is None else bias.float()
         expected = reference.linear(x.float(), weights, exact_bias)
@@ -69,7 +69,7 @@ def test_every_format_matches_its_dequantised_weights(packing, dtype, monkeypatc
         assert_close(gpu.quant_linear(x, matrix, bias), expected)
 
 
-@pytest.mark.parametrize("count", [1, 9, 20, 70, 260])
+@pytest.mark.parametrize("count", [1, 9, 20, pytest.param(30, marks=pytest.mark.thorough), 70, 260])
 @pytest.mark.parametrize(("packing", "outputs", "inputs"), [("int4", 40, 1280), ("int4-g32", 37, 140)])
 def test_every_tiling_with_ragged_rows_and_inputs(packing, outputs, inputs, count):
     matrix, weights = matrix_of(packing, outputs, inputs)
