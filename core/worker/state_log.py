@@ -55,6 +55,9 @@ class StateLog:
         for states in self._groups:
             self._kernels.commit_states(states, metadata, num_accepted, snapshot_pages)
         self._pending_shape = len(num_accepted), 1 + metadata.num_draft_tokens
+        # One layer of one sequence occupies too few SMs to store its states as fast as a launch for all layers does.
+        if len(num_accepted) == 1:
+            self.flush()
 
     def flush(self) -> None:
         """Bring the states up to date. A verify step of the same shape and sequences as the last needs no flush."""
