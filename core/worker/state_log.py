@@ -1,7 +1,7 @@
 """Recurrent states under speculation: a verify step logs each token's update, and the accepted ones are replayed.
 
-A state for each draft token would be a hundred times as many bytes to write, and to set aside. The replay waits
-for the next verify step, which loads the states anyway. Whatever else reads or writes a state must call `flush` first.
+A state for each draft token would be dozens of times as many bytes to write, and to set aside. In a batch the replay
+waits for the next verify step, which loads the states anyway. Whatever else uses a state must call `flush` first.
 """
 
 from collections.abc import Sequence

@@ -80,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, Q_LEN <= 5 && THREADS <= 2
     __shared__ Gram gram;
     __shared__ Update pending_updates[Q_LEN];
     __shared__ float products[Q_LEN][2][V_DIM];  // q S and k S
-    // The state and the log are an earlier step's, so they are loaded while the projection before this kernel still runs.
+    // The state and the log are an earlier step's, so they are loaded while the projection before this still runs.
     const int position = positions[blockIdx.y * Q_LEN];
     const size_t page = size_t(block_table[slots[blockIdx.y * Q_LEN]]) * state_stride;
     const PendingUpdates own = reinterpret_cast<const PendingUpdates*>(pending)[blockIdx.y];
