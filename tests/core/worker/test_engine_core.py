@@ -155,6 +155,8 @@ def test_rounds_are_queued_before_the_last_is_read_and_change_no_token(tiny, sta
     plain = answers(0)
     assert answers(4) == plain
     assert_matches(tiny(family), random_prompt(20, 0), engine.outputs[4])
+    for number in (4, 5):
+        assert all(output.num_accepted == output.num_drafted for output in engine.outputs[number])
     assert max(chained) > 1
     assert engine.stats.preemptions > 0
     assert 40 < engine.stats.accepted < engine.stats.drafted

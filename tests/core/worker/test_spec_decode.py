@@ -119,8 +119,7 @@ def test_sampling_keeps_its_distribution(drafted):
             chances |= {(*tokens, token): chance * share for token, share in shares}
     before = engine_client.stats
     options = {"temperature": 1, "top_k": 2, "max_tokens": 4}
-    started = [start_drafted(engine_client, prompt, 2, seed=seed, **options) for seed in range(count)]
-    seen = Counter(tuple(each.wait().tokens) for each in started)
+    seen = Counter(tuple(answer(engine_client, prompt, 2, seed=seed, **options).tokens) for seed in range(count))
     assert count / 2 < engine_client.stats.accepted - before.accepted < engine_client.stats.drafted - before.drafted
     assert seen.keys() <= chances.keys()
     # 37.7 is exceeded once in 1,000 with 15 degrees of freedom.
