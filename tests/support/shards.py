@@ -121,6 +121,7 @@ class ThreadedModel:
 
     def __init__(self, plan, device="cpu"):
         device, tp = torch.device(device), plan.parallel.tp
+        self._device = device
         self._meeting, self._turn, parts = threading.Barrier(tp), threading.Lock(), [None] * tp
         copier = HostDeviceCopier(device, pinned_memory=device.type == "cuda")
         self.scheduler, self._answers = Scheduler(plan.parallel.scheduler_config), []
@@ -157,6 +158,8 @@ class ThreadedModel:
         def on(rank):
             with self._turn, torch.no_grad():
                 try:
+                    if self._device.type == "cuda":  # a new thread has no context, which our CUDA C launches need
+                        torch.cuda.synchronize(self._device)
                     return work(rank)
                 except threading.BrokenBarrierError:
                     return None
