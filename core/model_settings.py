@@ -65,6 +65,17 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
             auto=True,
         ),
     ] = None
+    replicas: Annotated[
+        int | None,
+        OptionSpec(
+            WholeNumber(1, MAX_RANKS),
+            "N",
+            "Whole copies of the model, each on its own cards. auto (the default) is one.",
+            FormField("limits", "Replicas", "Whole copies of the model, for many requests at once. Auto is one."),
+            VllmFlag("data_parallel_size", short_flags=("-dp",)),
+            auto=True,
+        ),
+    ] = None
     split: Annotated[
         tuple[float, ...] | None,
         OptionSpec(
@@ -193,6 +204,10 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     def context_tokens(self) -> int | None:
         """The context, if it was given as a number."""
         return None if self.context == "max" else self.context
+
+    @property
+    def num_replicas(self) -> int:
+        return self.replicas or 1
 
     @property
     def used_draft(self) -> str | None:

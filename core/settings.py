@@ -240,6 +240,10 @@ def parse_settings(options: Mapping[str, object]) -> Settings:
     settings = Settings(**fields)
     if settings.tp and settings.split and settings.tp != len(settings.split):
         raise InputError(f"--split is for {len(settings.split)} ranks, but --tp is {settings.tp}.")
+    if settings.num_replicas > 1 and settings.interface:
+        raise InputError("Replicas cannot span several hosts.", "Leave --replicas or --interface out.")
+    if settings.num_replicas * (settings.tp or 1) > MAX_RANKS:
+        raise InputError(f"A launch has at most {MAX_RANKS} ranks, in all replicas together.", "Lower --replicas.")
     if settings.cache and settings.context_tokens and settings.cache < settings.context_tokens:
         raise InputError(f"--cache must hold at least one context of {settings.context:,} tokens.")
     return settings

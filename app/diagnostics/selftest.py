@@ -71,6 +71,8 @@ class SelftestResult:
 def run_selftest(settings: Settings, model_name: str) -> SelftestResult:
     if settings.split or settings.interface or settings.draft:
         raise InputError("selftest tries every number of cards of this host, without --split, --interface or --draft.")
+    if settings.num_replicas > 1:
+        raise InputError("selftest tries one copy of a model.", "Leave --replicas out.")
     machine = discover()
     picked = pick_gpus(machine, settings)
     model = resolve(settings.model, revision=settings.revision).model.require_native(

@@ -21,6 +21,7 @@ from tplocal.core.launch.events import (
     Notice,
     Planned,
     RankProgress,
+    ReplicaChanged,
     RequestEnded,
     StateChanged,
 )
@@ -46,12 +47,13 @@ class _Rate:
         return (done - before) / (now - since) if now - since > 0.2 and done >= before else None
 
 
-def _initial_status(plan: Plan, rank: RankPlan) -> RankStatus:
+def _initial_status(plan: Plan, number: int, rank: RankPlan) -> RankStatus:
     host = f"{plan.machine.hosts[rank.host].name}: " if rank.host else ""
     return RankStatus(
         device=host + device_name(rank.gpu),
         planned_bytes=rank.memory.total,
         gpu_uuid=rank.gpu.uuid if rank.gpu else None,
+        replica=plan.replica_of(number) if plan.several else None,
     )
 
 
@@ -65,6 +67,7 @@ class Monitor:
         self._line_count = 0
         self._rates: dict[int | None, _Rate] = {}  # by rank, and None for the download
         self._plan: Plan | None = None
+        self._lost_replicas: frozenset[int] = frozenset()
         self._telemetry: TelemetryReader | None = None
         self._sampling = threading.Lock()
         self._sampled_at = 0.0
@@ -91,14 +94,17 @@ class Monitor:
                     self.record(event.as_log_line())
                 case Planned(plan):
                     self._plan = plan
+                    self._lost_replicas = frozenset()
                     self.set(embeds=plan.embeds)
                     self._telemetry = self._telemetry or TelemetryReader(plan.machine.cpus)
-                    ranks = tuple(_initial_status(plan, rank) for rank in plan.parallel.ranks)
+                    ranks = tuple(_initial_status(plan, *each) for each in enumerate(plan.ranks))
                     self.set(layout=layout_summary(plan), context=plan.parallel.context, ranks=ranks)
                 case DownloadProgress(done, total):
                     self.set(download=self._transfer(None, done, total))
                 case RankProgress():
                     self._advance(event)
+                case ReplicaChanged(replica, error) if self._plan:
+                    self._replica_changed(self._plan, replica, lost=error is not None)
                 case Notice(problem):
                     self.set(notices=(*self._status.notices, problem)[-_KEPT_NOTICES:])
                 case StateChanged(state, error):
@@ -113,6 +119,15 @@ class Monitor:
                         ended = (replace(rank, phase="ended", loading=None) for rank in self._status.ranks)
                         ranks = tuple(replace(rank, reading=Telemetry()) for rank in ended)
                         self.set(ranks=ranks, load=None, tokens_per_second=0.0)
+                        if self._lost_replicas and self._plan:  # the next launch starts all of them
+                            self.set(layout=layout_summary(self._plan))
+
+    def _replica_changed(self, plan: Plan, replica: int, *, lost: bool) -> None:
+        self._lost_replicas = self._lost_replicas | {replica} if lost else self._lost_replicas - {replica}
+        ranks = list(self._status.ranks)
+        for index in plan.ranks_of(replica) if lost else ():
+            ranks[index] = replace(ranks[index], pid=None, phase="ended", loading=None, reading=Telemetry())
+        self.set(ranks=tuple(ranks), layout=layout_summary(plan, len(self._lost_replicas)))
 
     def _transfer(self, source: int | None, done: int, total: int) -> Transfer:
         return Transfer(done, total, self._rates.setdefault(source, _Rate()).at(done))
@@ -123,8 +138,9 @@ class Monitor:
             pid = f" (pid {progress.pid})" if progress.phase == "starting" else ""
             self.record(LogLine(progress.rank, "info", progress.phase + pid))
         loading = self._transfer(progress.rank, progress.done, progress.total) if progress.total else None
-        one_process = self._plan is not None and self._plan.parallel.single_process
-        for index in range(len(ranks)) if one_process else [progress.rank]:
+        plan = self._plan
+        one_process = plan is not None and plan.parallel.single_process
+        for index in plan.ranks_of(plan.replica_of(progress.rank)) if plan and one_process else [progress.rank]:
             ranks[index] = replace(ranks[index], pid=progress.pid, phase=progress.phase, loading=loading)
         self.set(ranks=tuple(ranks))
 
@@ -163,11 +179,11 @@ class Monitor:
         self._sampled_at = time.monotonic()
         self._sampled_tokens = tokens
         self._sampled_steps = steps
-        sharers = plan.machine.ranks_per_device([rank.gpu for rank in plan.parallel.ranks])
+        sharers = plan.machine.ranks_per_device([rank.gpu for rank in plan.ranks])
         readings = [
             # A pid on another host would name some other process here.
             self._telemetry.read(status.pid, rank.gpu, count) if status.pid and not rank.host else Telemetry()
-            for status, rank, count in zip(statuses, plan.parallel.ranks, sharers, strict=True)
+            for status, rank, count in zip(statuses, plan.ranks, sharers, strict=True)
         ]
         with self._lock:
             if self._status.may_have_ranks and len(readings) == len(self._status.ranks):

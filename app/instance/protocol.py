@@ -57,6 +57,7 @@ class RankStatus(Struct, frozen=True, kw_only=True):
     device: str
     planned_bytes: int
     gpu_uuid: str | None = None
+    replica: int | None = None  # where there are several
     pid: int | None = None
     phase: str = "waiting"
     loading: Transfer | None = None

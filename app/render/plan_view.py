@@ -68,8 +68,11 @@ def _verdict(plan: Plan) -> Text:
     text.append(f"  {model.family}, {format_parameters(plan.parameters)} parameters, {plan.precision}\n", "not bold")
     where = "" if plan.machine.local else f" {printable(plan.machine.name)}"
     verdict = (f"Fits{where}", "bold green") if plan.fits else (f"Does not fit{where}", "bold red")
-    how = "the compatibility runner" if parallel.single_process else f"TP {parallel.tp}"
+    how = "the compatibility runner"
+    if not parallel.single_process:
+        how = f"TP {' or '.join(map(str, sorted({each.parallel.tp for each in plan.replicas})))}"
     how = "an embedding model" if plan.embeds else how
+    how = f"{len(plan.several)} replicas of {how}" if plan.several else how
     text = Text.assemble(text, verdict, f": {how} on {devices(plan)} ({plan.reason})")
     if plan.fits:
         text.append(f"\n{_capacity(plan)}")
@@ -87,7 +90,11 @@ def _capacity(plan: Plan) -> str:
     if embedder := plan.checkpoint.model.embedder:
         return f"Texts of up to {parallel.context:,} tokens, vectors of {embedder.dimensions:,} numbers"
     tokens = f"Context {parallel.context:,} tokens, cache {parallel.scheduler_config.cache_tokens:,} tokens"
-    return f"{tokens}, {format_speed(parallel.tokens_per_second)} tok/s predicted"
+    capacity = f"{tokens}, {format_speed(parallel.tokens_per_second)} tok/s predicted"
+    if not plan.several:
+        return capacity
+    alike = all(_capacity(each) == capacity for each in plan.several)
+    return f"{capacity}, {'in each replica' if alike else 'in the slowest replica'}"
 
 
 def _drafting(plan: Plan) -> str:
@@ -112,7 +119,7 @@ def _bars(plan: Plan) -> Iterator[RenderableType]:
     table.add_column(no_wrap=True, max_width=26)
     table.add_column(ratio=1)
     table.add_column(no_wrap=True, justify="right")
-    for rank in plan.parallel.ranks:
+    for rank in plan.ranks:
         figures = f"{format_bytes(rank.memory.total)} of {format_bytes(rank.free_bytes)}"
         style = "red" if rank.memory.total > rank.budget_bytes else ""
         table.add_row(
@@ -121,7 +128,7 @@ def _bars(plan: Plan) -> Iterator[RenderableType]:
     yield table
     legend = _LEGEND if plan.parallel.gpus else _LEGEND[:-1]
     yield Text("  ").join(Text.assemble((glyph, style), (f" {name}", "dim")) for glyph, style, name in legend)
-    for gpu in dict.fromkeys(plan.parallel.gpus):
+    for gpu in dict.fromkeys(plan.gpus):
         if held := [
             f"{each.name or f'pid {each.pid}'} {format_bytes(each.used_bytes)}"
             for each in gpu.holders
@@ -141,6 +148,7 @@ def _breakdown(plan: Plan) -> Table:
     table = _table(
         [
             "Part" if plan.parallel.single_process else "Rank",
+            *(["Replica"] if plan.several else []),
             "Share",
             "Weights",
             "Cache",
@@ -149,9 +157,10 @@ def _breakdown(plan: Plan) -> Table:
             "Overhead",
         ]
     )
-    for index, rank in enumerate(plan.parallel.ranks):
+    for index, rank in enumerate(plan.ranks):
         sizes = (rank.memory.weights, rank.memory.cache, rank.memory.working, rank.memory.graphs, rank.memory.overhead)
-        table.add_row(str(index), f"{rank.share:.0%}", *(format_bytes(size) if size else "-" for size in sizes))
+        numbers = [index, plan.replica_of(index)] if plan.several else [index]
+        table.add_row(*map(str, numbers), f"{rank.share:.0%}", *(format_bytes(size) if size else "-" for size in sizes))
     return table
 
 
@@ -164,8 +173,8 @@ def _host(plan: Plan) -> Table:
             table.add_row(
                 Text(name, "dim"), Text(figures if need.need_bytes else "none needed", "red" if need.short else "")
             )
-    if size := plan.parallel.host_cache_bytes:
-        tokens = plan.parallel.scheduler_config.host_cache_tokens
+    if size := plan.host_cache_bytes:
+        tokens = plan.host_cache_tokens
         table.add_row(Text("Host cache", "dim"), Text(f"up to {format_bytes(size)} more, for {tokens:,} tokens"))
     return table
 

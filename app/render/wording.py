@@ -6,7 +6,6 @@ from tplocal.core.client.generation import Generation
 from tplocal.core.errors import Problem
 from tplocal.core.hardware.machine import Gpu
 from tplocal.core.launch.events import DownloadProgress
-from tplocal.core.plan.parallel_plan import ParallelPlan
 from tplocal.core.plan.plan import Plan
 from tplocal.core.text.printable import printable
 from tplocal.core.units import counted, format_bytes, listed
@@ -19,19 +18,22 @@ def device_name(gpu: Gpu | None) -> str:
 def devices(plan: Plan) -> str:
     if plan.machine.others and not plan.parallel.gpus:
         return f"the CPUs of {len(plan.machine.hosts)} hosts"
-    own = [_devices_on(plan.parallel, host) for host in range(len(plan.machine.hosts))]
+    own = [_devices_on(plan, host) for host in range(len(plan.machine.hosts))]
     others = (f"{each} of {other.name}" for each, other in zip(own[1:], plan.machine.others, strict=True))
     return " and ".join([own[0], *others])
 
 
-def _devices_on(parallel: ParallelPlan, host: int) -> str:
-    indices = list(dict.fromkeys(rank.gpu.index for rank in parallel.ranks if rank.gpu and rank.host == host))
+def _devices_on(plan: Plan, host: int) -> str:
+    indices = list(dict.fromkeys(rank.gpu.index for rank in plan.ranks if rank.gpu and rank.host == host))
     return f"GPU{'s' if len(indices) > 1 else ''} {listed(indices)}" if indices else "the CPU"
 
 
-def layout_summary(plan: Plan) -> str:
+def layout_summary(plan: Plan, lost_replicas: int = 0) -> str:
     parallel = plan.parallel
-    ranks = counted(1 if parallel.single_process else parallel.tp, "rank")
+    sizes = sorted({1 if each.parallel.single_process else each.parallel.tp for each in plan.replicas})
+    ranks = " or ".join([*map(str, sizes[:-1]), counted(sizes[-1], "rank")])
+    if plan.several:
+        ranks = f"{len(plan.several)} replicas{f' ({lost_replicas} lost)' if lost_replicas else ''} of {ranks}"
     return f"{ranks} on {devices(plan)}, {plan.precision}, context {parallel.context:,}"
 
 

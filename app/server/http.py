@@ -136,7 +136,8 @@ class RequestContext(Generic[B]):
             return
         plan = self.session.plan
         client = describing_client(self.session)
-        limit = (plan.parallel.scheduler_config.max_num_seqs if plan else 1) + self._gateway.max_queue
+        running = sum(each.parallel.scheduler_config.max_num_seqs for each in plan.replicas) if plan else 1
+        limit = running + self._gateway.max_queue
         if answers > min(limits.MAX_ANSWERS, limit):
             raise InputError(f"One request may ask for {min(limits.MAX_ANSWERS, limit)} answers, not {answers}.")
         others = (client.open_requests if client else 0) + self._gateway.arriving[self.session] - self._slots

@@ -12,6 +12,7 @@ from starlette.responses import Response
 
 from tplocal.app.server.gateway import Gateway, gateway
 from tplocal.core.client.pool import PoolMember
+from tplocal.core.client.replicated_client import ReplicatedClient
 from tplocal.core.client.session import Session
 from tplocal.core.errors import TplocalError
 from tplocal.core.protocol.reports import SchedulerStats
@@ -51,11 +52,20 @@ def _is_ready(session: Session) -> bool:
     return False
 
 
+def _serving(session: Session) -> int:
+    with suppress(TplocalError):
+        if isinstance(client := session.engine_client, ReplicatedClient):
+            return len(client.serving)
+    return 0
+
+
 def _model_metrics(session: Session) -> Iterator[Metric]:
     name = session.settings.served_name
     if isinstance(session, PoolMember):
         yield _labelled(GaugeMetricFamily, "tplocal:model_loaded", "1 while it is ready.", name, _is_ready(session))
         yield _labelled(CounterMetricFamily, "tplocal:model_loads", "How often it was loaded.", name, session.loads)
+    if session.settings.num_replicas > 1:
+        yield _labelled(GaugeMetricFamily, "tplocal:replicas_serving", "Replicas that serve.", name, _serving(session))
     with suppress(TplocalError):
         if client := session.describing_client():
             yield from _scheduler_metrics(client.stats, name)

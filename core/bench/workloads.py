@@ -78,6 +78,8 @@ def benchmarkable(plan: Plan, workload: Workload) -> ModelSpec:
     model = plan.checkpoint.model
     if not model.is_native:
         raise InputError("Only the native families can be benchmarked, and transformers would run this model.")
+    if plan.several:
+        raise InputError("The benchmark measures one copy of a model.", "Leave --replicas out.")
     if needed > scheduler_config.max_model_len:
         message = f"The benchmark needs a context of {needed:,} tokens and has {scheduler_config.max_model_len:,}."
         raise InputError(message, "Lower --prompt-tokens or --output-tokens.")

@@ -1,5 +1,6 @@
 """The counters and histograms of one session's requests, under vLLM's names so that its dashboards work."""
 
+import threading
 from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -12,11 +13,12 @@ _TOKENS_PER_STEP = [1, 1.1, 1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, 4, 5, 6, 8]
 
 
 class Metrics:
-    """They outlast a sleep. Only the supervisor's thread records."""
+    """They outlast a sleep. Only supervisors' threads record, one for each replica."""
 
     def __init__(self, model_name: str) -> None:
         self.registry = CollectorRegistry()
         self._model_name = model_name
+        self._counting = threading.Lock()
         # For the status panel, since a Prometheus counter is not meant to be read back.
         self.generated_tokens = 0
         self.answer_steps = 0  # a step counts once for each answer in it
@@ -60,9 +62,10 @@ class Metrics:
 
     def record_token(self, generation: Generation) -> None:
         """Call after the generation has received each token."""
-        self.generated_tokens += 1
-        if not generation.mid_step:
-            self.answer_steps += 1
+        with self._counting:
+            self.generated_tokens += 1
+            if not generation.mid_step:
+                self.answer_steps += 1
         self._generation_tokens.inc()
         if len(generation.tokens) == 1:
             self.latest_first_token_seconds = generation.seconds

@@ -31,6 +31,9 @@ class _PoolCluster(Cluster):
         super().__init__()
         self._admission = admission
 
+    def _another(self) -> Cluster:
+        return _PoolCluster(self._admission)
+
     @contextmanager
     def running_ranks(self, plan: Plan) -> Iterator[Sequence[RankHandle]]:
         host_cache_fds = self.host_store.open_for(plan)

@@ -51,7 +51,7 @@ class MemoryLedger(Generic[Member]):
         if not self._entries:
             self._free_when_empty = _free(measured)
         planned = Counter({_RAM: plan.host_ram.need_bytes, _SHM: plan.shm.need_bytes})
-        for rank in plan.parallel.ranks:
+        for rank in plan.ranks:
             if rank.gpu:
                 planned[rank.gpu.uuid] += rank.memory.total
         self._entries[member] = _Entry(planned, _free(measured))

@@ -50,7 +50,7 @@ class Recovery:
 
     def __init__(self, max_restarts: int) -> None:
         self.restarting = False  # from a crash until ranks are ready again
-        self._budget = RestartBudget(max_restarts)
+        self.budget = RestartBudget(max_restarts)
         self._asleep = False  # or waking
         self._ready_at: float | None = None  # of the present ranks
 
@@ -72,12 +72,12 @@ class Recovery:
         if self._asleep:
             return Problem(failure.code, "warning", f"It stays asleep. {failure.message}", failure.remedy), None
         served_seconds = 0.0 if self._ready_at is None else time.monotonic() - self._ready_at
-        delay = self._budget.next_delay(served_seconds)
+        delay = self.budget.next_delay(served_seconds)
         if delay is None:
             raise failure
         self.restarting = True
         self._ready_at = None
-        message = f"{failure.message} Restart {self._budget.used} of {self._budget.limit} follows in {delay:g} s."
+        message = f"{failure.message} Restart {self.budget.used} of {self.budget.limit} follows in {delay:g} s."
         return Problem("restart", "warning", message, failure.remedy), delay
 
 

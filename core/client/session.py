@@ -16,6 +16,8 @@ from tplocal.core.client.codec_cache import CodecCache
 from tplocal.core.client.demand import Demand
 from tplocal.core.client.engine_client import EngineClient
 from tplocal.core.client.metrics import Metrics
+from tplocal.core.client.replica_set import REPLICA_NOTICES, ReplicaSet
+from tplocal.core.client.replicated_client import ReplicatedClient
 from tplocal.core.client.request_defaults import RequestDefaults
 from tplocal.core.client.restarts import Recovery, as_failure, release_memory
 from tplocal.core.errors import InputError, MachineError, Problem, RankError, StoppedError, TplocalError
@@ -297,8 +299,16 @@ class Session:
 
     def _as_before(self, plan: Plan) -> Plan:
         """Later ranks keep the host cache and the fallbacks of the earlier ones."""
-        plan = self._cluster.host_store.keeping_size(plan)
-        return as_plain_as(plan, self._last_ready.plan) if self._last_ready else plan
+
+        def as_before(replica: int, cluster: Cluster) -> Plan:
+            own = cluster.host_store.keeping_size(plan.replicas[replica])
+            return as_plain_as(own, self._last_ready.plan.replicas[replica]) if self._last_ready else own
+
+        if not plan.several:
+            return as_before(0, self._cluster)
+        return plan.with_replicas(
+            [as_before(each, self._cluster.of_replica(each)) for each in range(len(plan.several))]
+        )
 
     def _fetch(self, checkpoint: Checkpoint) -> Checkpoint:
         return self._cluster.fetch(checkpoint, self._cancel, self._report_download, self._notify)
@@ -353,7 +363,10 @@ class Session:
         for problem in plan.problems:
             self._notify(problem)
         self._enter("starting")
-        with_fallbacks(plan, partial(self._supervise, codec), self._emit)
+        if plan.several:  # each replica has its own fallbacks
+            self._supervise(codec, plan, lambda: None)
+        else:
+            with_fallbacks(plan, partial(self._supervise, codec), self._emit)
 
     def _supervise(self, codec: Codec, plan: Plan, on_ready: Callable[[], None]) -> None:
         def ready() -> None:
@@ -370,8 +383,15 @@ class Session:
 
         self._check_not_stopped()
         defaults = RequestDefaults(self.settings.sampling_defaults, self.settings.reasoning_effort)
-        self._client = client = EngineClient(plan, codec, self._emit, self._metrics, defaults)
-        supervisor = Supervisor(plan, client, self._emit, ready, self.settings.stall_timeout)
+        client: EngineClient
+        supervisor: Supervisor | ReplicaSet
+        if plan.several:
+            client = ReplicatedClient(plan, codec, self._emit, self._metrics, defaults)
+            supervisor = ReplicaSet(client, self._emit, ready, self.settings.stall_timeout, self._recovery.budget)
+        else:
+            client = EngineClient(plan, codec, self._emit, self._metrics, defaults)
+            supervisor = Supervisor(plan, client, self._emit, ready, self.settings.stall_timeout)
+        self._client = client
         supervisor.run(self._cluster, self._cancel, falls_asleep)
         client.end(self._why_cut_off())
 
@@ -404,7 +424,7 @@ class Session:
         self._emit(Notice(problem))
 
     def _emit(self, event: Event) -> None:
-        if isinstance(event, Notice):
+        if isinstance(event, Notice) and event.problem.code not in REPLICA_NOTICES:
             if event.problem in self._noticed:  # every rank may find the same thing
                 return
             self._noticed.append(event.problem)

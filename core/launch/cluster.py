@@ -22,6 +22,16 @@ class Cluster:
     def __init__(self, *, all_notified: bool = True) -> None:
         self.all_notified = all_notified  # false while a worker node has not acknowledged the end
         self.host_store = HostStore()  # only a single node has one in its plan
+        self._replicas: dict[int, Cluster] = {}
+
+    def of_replica(self, replica: int) -> "Cluster":
+        """This node again, with that replica's host cache. While its ranks may run, only its own thread calls it."""
+        if replica not in self._replicas:
+            self._replicas[replica] = self._another()
+        return self._replicas[replica]
+
+    def _another(self) -> "Cluster":
+        return Cluster()
 
     def with_worker_nodes(self, own: Machine) -> Machine:
         """This node's hardware, with the worker nodes' current hardware in `Machine.others`."""
@@ -50,8 +60,10 @@ class Cluster:
 
     def check(self, *, ranks_failing: bool = False) -> None:
         """Raise if a worker node is lost. While ranks are failing, a short silence counts as a loss too."""
-        self.host_store.check()
+        for each in (self, *self._replicas.values()):
+            each.host_store.check()
 
     def close(self, failure: TplocalError | None) -> None:
         """Tell the worker nodes that the launch is over, and why."""
-        self.host_store.close()
+        for each in (self, *self._replicas.values()):
+            each.host_store.close()

@@ -67,7 +67,7 @@ def explain_exit(plan: Plan, ranks: Sequence[RankHandle]) -> TplocalError:
     evidence = [line for line in culprit.tail if not line.startswith("INFO ")][-_EVIDENCE_LINES:]
     if culprit.crash and not culprit.crash.remedy:
         evidence += culprit.crash.summary.splitlines()[:_EVIDENCE_LINES]
-    evidence += [f"Then rank {rank.rank} ended: {_exit_summary(rank)}" for rank in others]
+    evidence += [f"Then rank {plan.first_rank + rank.rank} ended: {_exit_summary(rank)}" for rank in others]
 
     message = f"{_rank_name(plan, culprit)} {cause.predicate}"
     return cause.error_type(message, cause.remedy, code=cause.code, evidence="\n".join(evidence), fix=cause.fix)
@@ -161,7 +161,7 @@ def explain_stall(plan: Plan, ranks: Sequence[RankHandle], limit_seconds: float)
     # A process that waits for its card may be anywhere in its code, since many CUDA calls can block.
     stuck = [rank for rank in lagging if not (_WAITING_FOR_PEER.search(rank.stack()) or rank.steps.card_busy)]
     suspects = frozen or sorted(stuck, key=lambda rank: rank.steps.num_started)
-    evidence = "\n".join(map(_stack_evidence, suspects or ranks))
+    evidence = "\n".join(_stack_evidence(plan, rank) for rank in suspects or ranks)
     if not suspects and phase == "ready" and any(rank.steps.card_busy for rank in ranks):
         return _card_hang(plan, ranks, limit_seconds, evidence)
     if not suspects and len(ranks) > 1:
@@ -190,7 +190,10 @@ def _card_hang(plan: Plan, ranks: Sequence[RankHandle], limit_seconds: float, st
     names = " or ".join(_rank_name(plan, rank) for rank in behind)
     message = f"The card of {names} has not finished step {last_step + 1:,} in {limit_seconds:g} s while serving."
     remedy = "Check its power, cooling and any overclock. The driver may name it: sudo dmesg | grep -i xid"
-    steps = [f"Rank {rank.rank}: its card finished {counted(rank.steps.num_finished, 'step')}." for rank in ranks]
+    steps = [
+        f"Rank {plan.first_rank + rank.rank}: its card finished {counted(rank.steps.num_finished, 'step')}."
+        for rank in ranks
+    ]
     return RankError(message, remedy, code="card-hang", evidence="\n".join([*steps, stacks]))
 
 
@@ -214,13 +217,13 @@ def _dump_stacks(ranks: Sequence[RankHandle]) -> None:
         time.sleep(0.02)
 
 
-def _stack_evidence(rank: RankHandle) -> str:
+def _stack_evidence(plan: Plan, rank: RankHandle) -> str:
     frames = rank.stack().splitlines()[:_EVIDENCE_LINES] or ["  (it gave no Python stack)"]
-    return "\n".join([f"Rank {rank.rank}, innermost call first:", *frames])
+    return "\n".join([f"Rank {plan.first_rank + rank.rank}, innermost call first:", *frames])
 
 
 def _rank_name(plan: Plan, rank: RankHandle, *, with_card: bool = True) -> str:
-    name = f"Rank {rank.rank}"
+    name = f"Rank {plan.first_rank + rank.rank}"
     gpu = plan.parallel.ranks[rank.rank].gpu
     if gpu and with_card:
         name += f" (GPU {gpu.index})"

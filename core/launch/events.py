@@ -92,6 +92,14 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class ReplicaChanged:
+    """While others serve, a replica's ranks have ended with that failure, or it serves again."""
+
+    replica: int
+    failure: TplocalError | None = None
+
+
+@dataclass(frozen=True)
 class StatsChanged:
     stats: SchedulerStats
 
@@ -157,6 +165,7 @@ Event = (
     | RankFacts
     | LogLine
     | Notice
+    | ReplicaChanged
     | StatsChanged
     | RequestEnded
 )

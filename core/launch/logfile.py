@@ -20,6 +20,7 @@ from tplocal.core.launch.events import (
     Planned,
     RankFacts,
     RankProgress,
+    ReplicaChanged,
     RequestEnded,
     StateChanged,
 )
@@ -102,6 +103,8 @@ class LogFile:
                 self._write("launcher info", f"plan {plan.as_json()}")
             case Notice(problem):
                 self._write(f"launcher {problem.severity}", f"{problem.message} {problem.remedy}")
+            case ReplicaChanged(_, failure) if failure and failure.evidence:
+                self._write("launcher error", failure.evidence)
             case StateChanged(state, None):
                 self._write("launcher info", state)
             case StateChanged(_, failure) if failure:

@@ -86,6 +86,8 @@ def _start_rank(plan: Plan, config: AnyWorkerConfig, fds: Sequence[int], spares:
 
 def setups_of(plan: Plan) -> list[Setup]:
     """For the spares that a launch of this plan on one host would take."""
+    if plan.several:
+        return [setup for each in plan.several for setup in setups_of(each)]
     if plan.parallel.single_process:
         return [Setup(rank_environment(plan, 0), [])]
     return [

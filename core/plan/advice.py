@@ -20,6 +20,7 @@ from tplocal.core.plan.findings import has_scattered_groups
 from tplocal.core.plan.lossy import PERPLEXITY_RISE, Quantize
 from tplocal.core.plan.placement import USUAL_CONTEXT
 from tplocal.core.plan.plan import Plan
+from tplocal.core.plan.replicas import divide
 from tplocal.core.settings import Settings
 
 if TYPE_CHECKING:
@@ -142,7 +143,8 @@ class Adviser:
     def _outcome(self, checkpoint: Checkpoint, quantize: Quantize | None) -> Outcome | None:
         """None if it does not fit, or would be far slower than predicted."""
         with suppress(TplocalError):
-            choice = choose(checkpoint, self._plan.machine, msgspec.structs.replace(self._settings, quantize=quantize))
+            parts = divide(checkpoint, self._plan.machine, msgspec.structs.replace(self._settings, quantize=quantize))
+            choice = min((choose(checkpoint, *part) for part in parts), key=lambda each: each.context)
             if choice.target_context and not has_scattered_groups(checkpoint.model, choice.parallel.tp):
                 return Outcome(choice.parallel.context, choice.parallel.tokens_per_second)
         return None

@@ -12,7 +12,7 @@ CardSet = tuple[int, ...]
 
 # All the sets of nine unlike cards.
 _MOST_SETS = 512
-_LINK_ORDER = ("nvlink", "p2p", "pcie")
+LINK_ORDER = ("nvlink", "p2p", "pcie")
 
 
 def card_sets(machine: Machine, cards: Sequence[Gpu], card_fraction: float | None) -> list[CardSet]:
@@ -59,7 +59,7 @@ def _likely_sets(machine: Machine, cards: Sequence[Gpu]) -> set[CardSet]:
     def nearest_to(seed: int) -> list[int]:
         def distance(place: int) -> tuple[int, bool]:
             link = "nvlink" if place == seed else machine.link(cards[seed], cards[place])
-            return _LINK_ORDER.index(link), cards[seed].numa != cards[place].numa
+            return LINK_ORDER.index(link), cards[seed].numa != cards[place].numa
 
         return sorted(fastest, key=distance)
 

@@ -43,6 +43,10 @@ def choose(checkpoint: Checkpoint, machine: Machine, settings: Settings, num_sta
     return plain
 
 
+def can_use(machine: Machine, settings: Settings, gpu: Gpu) -> bool:
+    return can_run(machine, gpu) and not (settings.dtype == "bfloat16" and gpu.below(AMPERE))
+
+
 def _mtp_pays(choice: "Choice", plain: "Choice") -> bool:
     context = choice.target_context
     if context < choice.wanted_context and (not context or context < plain.target_context):
@@ -150,7 +154,7 @@ class Choice:
         return [gpu for gpu in self._search.own_fit(next(filter(None, sets))).gpus if gpu]
 
     def can_use(self, gpu: Gpu) -> bool:
-        return can_run(self.machine, gpu) and not (self.settings.dtype == "bfloat16" and gpu.below(AMPERE))
+        return can_use(self.machine, self.settings, gpu)
 
     def goal_of(self, devices: Devices, cpu_dtype: Dtype | None = None) -> Goal:
         gpus = [gpu for gpu in devices if gpu]

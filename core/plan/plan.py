@@ -1,13 +1,15 @@
 """The planner's answer."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.errors import InputError, Problem
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.plan.links import Need
-from tplocal.core.plan.parallel_plan import ParallelPlan
+from tplocal.core.plan.memory import launcher_bytes
+from tplocal.core.plan.parallel_plan import ParallelPlan, RankPlan
 from tplocal.core.settings import Dtype
 from tplocal.core.spec.drafter import DrafterKind
 from tplocal.core.spec.embedder import EmbedderSpec
@@ -21,6 +23,8 @@ class IdleGpu:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """With several replicas, `parallel` is that of the weakest, and ranks are started from the plans in `replicas`."""
+
     checkpoint: Checkpoint
     machine: Machine
     dtype: Dtype
@@ -33,6 +37,47 @@ class Plan:
     shm: Need
     disk: Need | None  # None when there is nothing to download, or for another machine
     problems: list[Problem]
+    several: "tuple[Plan, ...]" = ()  # the replicas, if there is more than one; each on its part of the machine
+    first_rank: int = 0  # of a replica: the number that users see for its rank 0
+
+    @property
+    def replicas(self) -> "tuple[Plan, ...]":
+        return self.several or (self,)
+
+    def with_replicas(self, replicas: "Sequence[Plan]") -> "Plan":
+        weakest = min(replicas, key=lambda each: (each.fits, each.parallel.tokens_per_second))
+        return replace(
+            self,
+            checkpoint=weakest.checkpoint,
+            parallel=weakest.parallel,
+            reason=weakest.reason,
+            options=weakest.options,
+            several=tuple(replicas),
+        )
+
+    @property
+    def ranks(self) -> list[RankPlan]:
+        """Of all replicas."""
+        return [rank for each in self.replicas for rank in each.parallel.ranks]
+
+    def ranks_of(self, replica: int) -> range:
+        own = self.replicas[replica]
+        return range(own.first_rank, own.first_rank + len(own.parallel.ranks))
+
+    def replica_of(self, rank: int) -> int:
+        return sum(each.first_rank <= rank for each in self.replicas[1:])
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        return [rank.gpu for rank in self.ranks if rank.gpu]
+
+    @property
+    def host_cache_bytes(self) -> int:
+        return sum(each.parallel.host_cache_bytes for each in self.replicas)
+
+    @property
+    def host_cache_tokens(self) -> int:
+        return sum(each.parallel.scheduler_config.host_cache_tokens for each in self.replicas)
 
     @property
     def fits(self) -> bool:
@@ -56,7 +101,11 @@ class Plan:
 
     @property
     def host_ram(self) -> Need:
-        return self.parallel.host_ram
+        if not self.several:
+            return self.parallel.host_ram
+        launcher = launcher_bytes(self.checkpoint.model)  # which each replica has counted
+        need_bytes = launcher + sum(each.host_ram.need_bytes - launcher for each in self.several)
+        return Need(need_bytes, self.machine.ram_bytes)
 
     def host_of(self, rank: int) -> Machine:
         return self.machine.hosts[self.parallel.ranks[rank].host]
@@ -108,6 +157,9 @@ class Plan:
             "drafter": self.drafter,
             "parameters": self.parameters,
             **self._summary(parallel),
+            "gpus": [gpu.index for gpu in self.gpus],
+            "shortfall_bytes": sum(each.parallel.shortfall_bytes for each in self.replicas),
+            "replicas": len(self.replicas),
             "max_context": self.max_context,
             "cache_tokens": parallel.scheduler_config.cache_tokens if parallel.fits else 0,
             "max_batch": parallel.scheduler_config.max_num_seqs,
@@ -115,6 +167,7 @@ class Plan:
             "reason": self.reason,
             "ranks": [
                 {
+                    "replica": self.replica_of(number),
                     "gpu": rank.gpu.index if rank.gpu else None,
                     "uuid": rank.gpu.uuid if rank.gpu else None,
                     "share": round(rank.share, 4),
@@ -126,13 +179,13 @@ class Plan:
                     "total_bytes": rank.memory.total,
                     "free_bytes": rank.free_bytes,
                 }
-                for rank in parallel.ranks
+                for number, rank in enumerate(self.ranks)
             ],
             "options": [{"fits": option.fits, **self._summary(option)} for option in self.options],
             "idle": [{"gpu": idle.gpu.index, "reason": idle.reason} for idle in self.idle],
             "host_ram": self.host_ram.as_json(),
-            "host_cache_bytes": parallel.host_cache_bytes,
-            "host_cache_tokens": parallel.scheduler_config.host_cache_tokens,
+            "host_cache_bytes": self.host_cache_bytes,
+            "host_cache_tokens": self.host_cache_tokens,
             "shm": self.shm.as_json(),
             "disk": self.disk.as_json() if self.disk else None,
             "problems": [problem.as_json() for problem in self.problems],

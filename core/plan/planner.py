@@ -1,6 +1,7 @@
 """Choose the cards, the dtype and the context, and add up what the host needs."""
 
 from dataclasses import replace
+from functools import partial
 
 from tplocal.core.checkpoint.checkpoint import Checkpoint
 from tplocal.core.hardware.machine import Machine
@@ -11,11 +12,14 @@ from tplocal.core.plan.disk import disk_need
 from tplocal.core.plan.host_cache import with_host_cache
 from tplocal.core.plan.links import ideal_fabric
 from tplocal.core.plan.plan import Plan
+from tplocal.core.plan.replicas import plan_replicas
 from tplocal.core.settings import Settings
 
 
 def make_plan(checkpoint: Checkpoint, machine: Machine, settings: Settings, num_stages: int = 1) -> Plan:
     """With several pipeline stages, `settings.tp` is required, and counts the ranks of all of them."""
+    if settings.num_replicas > 1:
+        return plan_replicas(checkpoint, machine, settings, partial(make_plan, checkpoint, num_stages=num_stages))
     choice = choose(checkpoint, machine, settings, num_stages)
     parallel, options = choice.parallel, choice.options()
     model = yarn.with_yarn(choice.model, parallel.context)  # which changes no size and no speed

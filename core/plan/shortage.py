@@ -51,7 +51,7 @@ def memory_problems(plan: Plan, choice: Choice) -> Iterator[Problem]:
 def lossless_way_to_fit(choice: Choice) -> tuple[str, Fix]:
     """Both are empty if there is none."""
     offer = next(_offers(choice, _lossless_fixes(choice)), None)
-    return (f"It fits {_how(offer.fix)}.", offer.fix) if offer else ("", ())
+    return (f"It fits {in_words(offer.fix)}.", offer.fix) if offer else ("", ())
 
 
 def _ways_to_fit(choice: Choice) -> tuple[str, Fix]:
@@ -63,7 +63,7 @@ def _ways_to_fit(choice: Choice) -> tuple[str, Fix]:
         offers.append(offer)
         if offer.context >= choice.wanted_context:
             break
-    sentences = [f"It fits {_how(fix)} (context {context:,}), which costs some quality." for fix, context in offers]
+    sentences = [f"It fits {in_words(fix)} (context {context:,}), which costs some quality." for fix, context in offers]
     # Beside a setting that fits, more than twice the cards is no near remedy.
     most_added = len(choice.parallel.gpus) if offers else _MOST_ADDED_CARDS
     sentences += _other_ways_to_fit(choice, most_added)
@@ -90,15 +90,15 @@ def _size_that_fits(choice: Choice) -> str:
 
 def _way_to_more(choice: Choice) -> tuple[str, Fix]:
     if offer := next(_offers(choice, _lossless_fixes(choice)), None):
-        return f"It reaches {offer.context:,} {_how(offer.fix)}.", offer.fix
+        return f"It reaches {offer.context:,} {in_words(offer.fix)}.", offer.fix
     if offer := next(_lossy_offers(choice), None):
-        return f"It reaches {offer.context:,} {_how(offer.fix)}, at some cost in quality.", offer.fix
+        return f"It reaches {offer.context:,} {in_words(offer.fix)}, at some cost in quality.", offer.fix
     if choice.picked and (freed := _context_with(choice, (), _emptied(choice.machine))) > choice.context:
         return f"It reaches {freed:,} if other programs give up their GPU memory{_holders(choice)}.", ()
     return "", ()
 
 
-def _how(fix: Fix) -> str:
+def in_words(fix: Fix) -> str:
     dropped = [flag_of(name) for name, value in fix if value == "auto"]
     given = as_flags(tuple((name, value) for name, value in fix if value != "auto"))
     parts = [f"with {given}"] if given else []
@@ -167,7 +167,7 @@ def _other_ways_to_fit(choice: Choice, most_added: int) -> Iterator[str]:
     least_added = max(1, choice.parallel.shortfall_bytes // largest.total_bytes) if not unlimited else 1
     for count in range(least_added, most_added + 1):
         if _context_with(choice, unlimited, _with_more(machine, largest, count)):
-            yield f"It would fit with {count} more {largest.short_name}{f', {_how(unlimited)}' if unlimited else ''}."
+            yield f"It would fit with {count} more {largest.short_name}{f', {in_words(unlimited)}' if unlimited else ''}."
             break
 
 

@@ -1,5 +1,5 @@
 """Many launches, each struck in some phase: a rank or the launcher is killed or frozen, the disk fills or turns
-read-only, descriptors run out, or a wake or a restart goes wrong.
+read-only, descriptors run out, a wake or a restart goes wrong, or a replica is lost.
 
 PYTHONPATH=tests python tests/benchmarks/chaos.py [--launches 100] [--jobs 1] [--seed 0] [--only REGEX] [--gpu]
 

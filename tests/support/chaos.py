@@ -69,6 +69,10 @@ def every_case():
         *product(["wake"], ("stop the launcher", "kill the launcher"), ("starting", "warming up")),
         *product(["wake"], ["damage"], ["asleep"], ("stop", "request")),
         *product(["restart"], ["kill"], ["generating"], ("stop", "kill", "request")),
+        *product(["replica"], ("kill", "freeze"), ["generating"], ("stop", "kill", "request")),
+        *product(["replica"], ["kill"], ("loading", "warming up")),
+        *product(["replica"], ["kill"], ["ready"], ("sleep", "restart all")),
+        *product(["replica"], ["kill the launcher"], ("loading", "generating")),
     ]
     return [Case(*row) for row in rows]
 
@@ -217,7 +221,45 @@ def _strike_restart(trial, case):
     return max(seconds, trial.stop())
 
 
+def _strike_replica(trial, case):
+    """The second of two. With a request as the ending, each has two ranks, and the lost one comes back."""
+    serving = PHASES[case.phase] == "serving"
+    options = {"request": ("--restart", 1), "restart all": ("--restart", 1), "sleep": ("--idle-timeout", 4)}
+    tp = 2 if case.ending == "request" else 1
+    hold = {} if serving else {"phase": case.phase, "code": HANG}
+    trial.launch(*options.get(case.ending, ()), tp=tp, replicas=2, **hold)
+    victim = 2 * tp - 1
+    trial.reach(case.phase, victim)
+    if case.action == "kill the launcher":
+        return _kill_launcher(trial)
+    trial.ranks[victim].send_signal(_SIGNALS[case.action])
+    cause = f"{_CAUSES[case.action]} while {PHASES[case.phase]}"
+    if not serving:
+        return trial.expect_failure(victim, cause)
+    start = time.monotonic()
+    trial.launcher.wait_for(rf"Replica 1 is lost. Rank {victim} .*{cause}.* Replicas serving: 1 of 2")
+    seconds = time.monotonic() - start
+    assert [alive(rank) for rank in trial.ranks] == [True] * tp + [False] * tp
+    if case.ending == "restart all":  # the last one goes before the other is back
+        trial.ranks[0].kill()
+        trial.launcher.wait_for(r"Warning: Rank 0 .* Restart 1 of 1")
+        eventually(lambda: trial.client.get("/health").is_success or time.sleep(0.2))
+    assert trial.client.get("/health").is_success
+    trial.assert_answers()
+    if case.ending == "kill":
+        trial.ranks[0].kill()
+        return max(seconds, trial.expect_failure(0, "was killed by SIGKILL while serving"))
+    if case.ending == "sleep":
+        trial.reach("asleep")
+    elif case.ending == "request":
+        trial.launcher.wait_for("Replica 1 is back")
+    trial.assert_answers()
+    assert len(ranks_of(trial.process.pid)) == (1 if case.ending == "stop" else 2 * tp)
+    return max(seconds, trial.stop())
+
+
 _STRIKES = {
+    "replica": _strike_replica,
     "launcher": _strike_launcher,
     "disk": _strike_disk,
     "descriptors": _strike_descriptors,

@@ -1,6 +1,7 @@
 """One launch of the chaos cases: its private folders, what can be asked of it, and the check that nothing is left."""
 
 import os
+import re
 import socket
 import tempfile
 import threading
@@ -47,21 +48,32 @@ class Trial:
         (self.home / "tmp").mkdir()
         return disk
 
-    def launch(self, *options, tp, **fault):
+    def launch(self, *options, tp, replicas=1, **fault):
         (self.home / "tmp").mkdir(exist_ok=True)
         self._opened.callback(self._check_nothing_is_left)
         # For `ps` and `stop`, which are called in this process to spare an interpreter's start.
         self._opened.enter_context(mock.patch.dict(os.environ, XDG_RUNTIME_DIR=str(self.home)))
-        arguments = ("serve", self.folder, *self._options, "--tp", tp, *options)
+        arguments = ("serve", self.folder, *self._options, "--tp", tp, "--replicas", replicas, *options)
         self.launcher = self._opened.enter_context(
             Launcher(*arguments, env=fault_environment(**fault) | self._variables)
         )
         self.process = psutil.Process(self.launcher.process.pid)
-        self.ranks += self.launcher.ranks(tp)
+        self.ranks += self.launcher.ranks(tp) if replicas == 1 else self.logged_ranks(tp * replicas)
         self._note_descendants()
         self.port = next(
             each.laddr.port for each in self.process.net_connections() if each.status == psutil.CONN_LISTEN
         )
+
+    def logged_ranks(self, count):
+        """The latest process of each rank. Replicas start side by side, so only the log has their order."""
+
+        def pids():
+            log = "".join(path.read_text() for path in self.home.rglob("*.log"))
+            found = dict(re.findall(r"rank (\d+) info.* starting \(pid (\d+)\)", log))
+            return len(found) == count and found
+
+        found = eventually(pids)
+        return [psutil.Process(int(found[str(rank)])) for rank in range(count)]
 
     @cached_property
     def client(self):

@@ -137,7 +137,7 @@ def _modified_at(checkpoint: Checkpoint) -> datetime:
 
 
 def _running(session: Session, plan: Plan) -> Json:
-    ranks = plan.parallel.ranks
+    ranks = plan.ranks
     seconds = session.sleeps_in
     left = _FOREVER if seconds is None else timedelta(seconds=min(seconds, _FOREVER.total_seconds()))
     return _entry(session.settings.served_name, plan) | {

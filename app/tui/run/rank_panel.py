@@ -49,15 +49,18 @@ class RankPanel(VerticalScroll, can_focus=False):
         ranks = self._status.ranks
         width = self.scrollable_content_region.width
         launching = self._status.state != "ready"
+        restarting = any(rank.replica is not None and rank.phase not in ("ready", "ended") for rank in ranks)
         name_cells = min(max((len(rank.device) for rank in ranks), default=0), 15 if width < 100 else 26)
         rows = []
         for index, rank in enumerate(ranks):
             name = plain(rank.device)
             name.truncate(name_cells, overflow="ellipsis", pad=True)
-            phase = (rank.phase.ljust(11 if launching else 6), _PHASE_STYLES.get(rank.phase, "yellow"))
-            row = Text.assemble((f"{index:<{len(str(len(ranks) - 1))}} ", "bold"), name, " ", phase)
+            phase = (rank.phase.ljust(11 if launching or restarting else 6), _PHASE_STYLES.get(rank.phase, "yellow"))
+            replica = ("" if rank.replica is None else f"R{rank.replica:<{len(str(ranks[-1].replica))}} ", "dim")
+            row = Text.assemble((f"{index:<{len(str(len(ranks) - 1))}} ", "bold"), replica, name, " ", phase)
             room = width - row.cell_len
-            row += _progress(rank, room) if launching else _usage(rank, self._history[index], room)
+            in_use = not launching and (rank.replica is None or rank.phase == "ready")
+            row += _usage(rank, self._history[index], room) if in_use else _progress(rank, room)
             row.truncate(width, overflow="ellipsis")
             rows.append(row)
         self._rows.update(Text("\n", no_wrap=True).join(rows), layout=layout)
