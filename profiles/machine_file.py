@@ -15,6 +15,7 @@ from tplocal.core.hardware.machine import Gpu, Link, Machine
 from tplocal.core.option_spec import WholeNumber, parse_bool, parse_positive, parse_text
 from tplocal.core.settings import MAX_RANKS
 from tplocal.core.units import MIB, ceil_div, parse_bytes
+from tplocal.profiles.common_cards import machine_of_cards
 from tplocal.profiles.toml_file import TomlFile, TomlTable
 
 VERSION = 1
@@ -46,6 +47,8 @@ def load_machine(name_or_file: str) -> Machine:
         return _read(_BUILT_IN / f"{name_or_file.lower()}.toml")
     if exists(path := expanded(name_or_file)):
         return _read(path)
+    if machine := machine_of_cards(name_or_file):
+        return machine
     close = difflib.get_close_matches(name_or_file.lower(), built_in_names(), n=1)
     remedy = f"Did you mean {close[0]}? " if close else ""
     raise InputError(f"{name_or_file} is neither a file nor a built-in machine.", f"{remedy}See: tplocal machine list")

@@ -172,6 +172,15 @@ def test_a_profile_from_saving_to_serving_to_removal(tiny):
     assert profile_names() == ["broken"]
 
 
+def test_a_machine_can_be_written_as_its_cards():
+    mixed = load_machine("2x3090+3060")
+    assert [gpu.short_name for gpu in mixed.gpus] == ["RTX 3090", "RTX 3090", "RTX 3060"]
+    assert (set(mixed.links.values()), set(load_machine("2xH100").links.values())) == ({"pcie"}, {"nvlink"})
+    for text, words in (("2x3090+3061", "the card 3061"), ("65x3090", "at most 64"), ("3090+", "neither a file")):
+        with pytest.raises(InputError, match=words):
+            load_machine(text)
+
+
 @pytest.mark.parametrize("name", built_in_names())
 def test_built_in_machines_have_the_cards_in_their_name(name):
     assert len(load_machine(name).gpus) == int(name.partition("x")[0])
