@@ -36,7 +36,7 @@ MachineOption = Annotated[
     typer.Option(
         "--machine",
         metavar="NAME_OR_FILE",
-        help="Plan for this machine instead. See tplocal machine list.",
+        help="Plan for this machine instead: cards such as 2x3090+3060, a file, or one of tplocal machine list.",
         autocompletion=completion.machines,
     ),
 ]

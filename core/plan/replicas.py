@@ -129,7 +129,8 @@ def plan_replicas(
 
     replicas: list[Plan] = []
     for plan in plans:
-        replicas.append(replace(plan, first_rank=sum(len(each.parallel.ranks) for each in replicas)))
+        first_rank = sum(len(each.parallel.ranks) for each in replicas)
+        replicas.append(replace(plan, first_rank=first_rank, reason=_reason(plan, settings)))
     given = {gpu.uuid for part in parts for gpu in part.machine.gpus}
     left_over = [gpu for gpu in pick_gpus(machine, settings) if gpu.uuid not in given]
     why = f"each of the {len(parts)} replicas gets {counted(len(parts[0].machine.gpus), 'card')}"
@@ -142,6 +143,12 @@ def plan_replicas(
         problems=list(_problems(plans, None if all_fit else _way_to_fit(checkpoint, machine, settings))),
     )
     return whole.with_replicas(replicas)
+
+
+def _reason(replica: Plan, settings: Settings) -> str:
+    if settings.tp or settings.split or len(replica.options) > 1:
+        return replica.reason
+    return "one card each" if replica.gpus else "they divide the cores"
 
 
 def _way_to_fit(checkpoint: Checkpoint, machine: Machine, settings: Settings) -> tuple[str, Fix] | None:

@@ -167,7 +167,8 @@ def _other_ways_to_fit(choice: Choice, most_added: int) -> Iterator[str]:
     least_added = max(1, choice.parallel.shortfall_bytes // largest.total_bytes) if not unlimited else 1
     for count in range(least_added, most_added + 1):
         if _context_with(choice, unlimited, _with_more(machine, largest, count)):
-            yield f"It would fit with {count} more {largest.short_name}{f', {in_words(unlimited)}' if unlimited else ''}."
+            also = f", {in_words(unlimited)}" if unlimited else ""
+            yield f"It would fit with {count} more {largest.short_name}{also}."
             break
 
 
