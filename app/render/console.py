@@ -33,7 +33,7 @@ _DOWNLOAD_LINE_SECONDS = 5.0
 def say(text: str, end: str = "\n") -> None:
     # Losing the terminal is no reason to fail a launch.
     with suppress(OSError):
-        print(printable(text), end=end, file=sys.stderr, flush=True)
+        print(printable(text) + end, end="", file=sys.stderr, flush=True)  # one write, since threads share the stream
 
 
 def _stderr_has_room() -> bool:

@@ -23,11 +23,19 @@ class ReplicatedClient(EngineClient):
     """It has no ranks of its own, and hands each request to the `EngineClient` of a replica that serves."""
 
     def __init__(
-        self, plan: Plan, codec: Codec, emit: EventHandler, metrics: Metrics, defaults: RequestDefaults
+        self,
+        plan: Plan,
+        codec: Codec,
+        emit: EventHandler,
+        metrics: Metrics,
+        defaults: RequestDefaults,
+        earlier: EngineClient | None,
     ) -> None:
+        """Host caches outlive a sleep or a restart, and so does what the `earlier` client knew of them."""
         super().__init__(plan, codec, emit, metrics, defaults)
         configs = [each.parallel.scheduler_config for each in plan.replicas]
-        self._router = Router([max(each.cache_tokens, each.host_cache_tokens) for each in configs])
+        cache_tokens = [max(each.cache_tokens, each.host_cache_tokens) for each in configs]
+        self._router: Router = earlier._router if isinstance(earlier, ReplicatedClient) else Router(cache_tokens)
         self._serving: dict[int, EngineClient] = {}  # replaced and never changed, so readers need no lock
         self._past = SchedulerStats(0, 0, 0, 0, 0)  # the counters of lost replicas, since a total must not fall
         self._last_loss: TplocalError | None = None
@@ -64,9 +72,8 @@ class ReplicatedClient(EngineClient):
         return embeddings
 
     def evict_prefixes(self) -> None:
-        for replica, client in self._serving.items():
+        for client in self._serving.values():
             client.evict_prefixes()
-            self._router.forget(replica)
 
     def _hand_over(
         self, prompt: Sequence[int], num_tokens: int, submit: Callable[[EngineClient], Generation]
@@ -105,7 +112,6 @@ class ReplicatedClient(EngineClient):
                 self._serving = {index: each for index, each in self._serving.items() if index != replica}
                 counters = replace(client.stats, running=0, waiting=0, held_pages=0, total_pages=0)
                 self._past = _total([self._past, counters])
-                self._router.forget(replica)
                 self.add_up_stats()
 
     def add_up_stats(self) -> None:

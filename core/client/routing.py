@@ -107,10 +107,6 @@ class Router:
         with self._lock:
             self._open.remove(ticket)
 
-    def forget(self, replica: int) -> None:
-        with self._lock:
-            self._replicas[replica].branches.clear()
-
 
 def _page_hashes(prompt: Sequence[int]) -> list[int]:
     hashes = [0]

@@ -386,7 +386,7 @@ class Session:
         client: EngineClient
         supervisor: Supervisor | ReplicaSet
         if plan.several:
-            client = ReplicatedClient(plan, codec, self._emit, self._metrics, defaults)
+            client = ReplicatedClient(plan, codec, self._emit, self._metrics, defaults, self._last_ready)
             supervisor = ReplicaSet(client, self._emit, ready, self.settings.stall_timeout, self._recovery.budget)
         else:
             client = EngineClient(plan, codec, self._emit, self._metrics, defaults)

@@ -44,5 +44,3 @@ def test_what_has_left_a_cache_draws_nothing():
     assert send(router, [1] * 512, ends=True) == send(router, [1] * 600, ends=True) == 0
     send(router, [2] * 1024, ends=True, candidates=[0])
     assert send(router, [1] * 700, ends=True) == 1
-    router.forget(1)
-    assert send(router, [1] * 800, ends=True) == 2
