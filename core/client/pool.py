@@ -15,7 +15,7 @@ from tplocal.core.client.restarts import as_failure
 from tplocal.core.client.session import Session
 from tplocal.core.errors import StoppedError, TplocalError
 from tplocal.core.launch.cluster import Cluster
-from tplocal.core.launch.events import EventHandler
+from tplocal.core.launch.events import Event, EventHandler, ReplicaChanged
 from tplocal.core.launch.handle import RankHandle
 from tplocal.core.launch.spawn import running_ranks
 from tplocal.core.plan.plan import Plan
@@ -167,6 +167,11 @@ class PoolMember(Session):
         self.loads += 1
         super()._became_ready()
         self._admission.launched(self)
+
+    def _emit(self, event: Event) -> None:
+        if isinstance(event, ReplicaChanged) and self.plan:
+            self._admission.replica_changed(self, self.plan, event.replica, lost=event.failure is not None)
+        super()._emit(event)
 
     def _should_sleep(self, client: EngineClient) -> bool:
         return self._unloading or super()._should_sleep(client)

@@ -110,6 +110,10 @@ class Admission:
                 self._queue.remove(tenant)
                 self._changed.notify_all()
 
+    def replica_changed(self, tenant: Tenant, plan: Plan, replica: int, *, lost: bool) -> None:
+        with self._changed:
+            self._ledger.replica_changed(tenant, plan, replica, lost=lost)
+
     def released(self, tenant: Tenant) -> None:
         """Its ranks have ended, or never began."""
         with self._changed:

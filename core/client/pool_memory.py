@@ -27,6 +27,11 @@ class _Entry:
     planned: Counter[str]
     free_before: Counter[str]
     taken: Counter[str] = field(default_factory=Counter)  # the part of `planned` that its launch was seen to take
+    lost: dict[int, Counter[str]] = field(default_factory=dict)  # the plans of replicas that may come back
+
+    @property
+    def held(self) -> Counter[str]:
+        return self.taken - sum(self.lost.values(), Counter())
 
 
 class MemoryLedger(Generic[Member]):
@@ -50,15 +55,15 @@ class MemoryLedger(Generic[Member]):
     def reserve(self, member: Member, plan: Plan, measured: Machine) -> None:
         if not self._entries:
             self._free_when_empty = _free(measured)
-        planned = Counter({_RAM: plan.host_ram.need_bytes, _SHM: plan.shm.need_bytes})
-        for rank in plan.ranks:
-            if rank.gpu:
-                planned[rank.gpu.uuid] += rank.memory.total
-        self._entries[member] = _Entry(planned, _free(measured))
+        self._entries[member] = _Entry(_planned(plan), _free(measured))
 
     def launched(self, member: Member, measured: Machine) -> None:
         entry = self._entries[member]
         entry.taken = (entry.free_before - _free(measured)) & entry.planned
+
+    def replica_changed(self, member: Member, plan: Plan, replica: int, *, lost: bool) -> None:
+        """A lost replica's memory looks free, and stays reserved for its restart."""
+        self._entries[member].lost[replica] = _planned(plan.replicas[replica]) if lost else Counter()
 
     def release(self, member: Member) -> None:
         self._entries.pop(member, None)
@@ -70,10 +75,10 @@ class MemoryLedger(Generic[Member]):
         vacated: set[str] = set()
         for member, entry in self._entries.items():
             if member in leaving:
-                free.update(entry.taken)
+                free.update(entry.held)
                 vacated |= entry.planned.keys()
             else:
-                free.subtract(entry.planned - entry.taken)
+                free.subtract(entry.planned - entry.held)
                 at_the_start.subtract(entry.planned)
         # Members grow into their plans unseen, and a model that needs the whole device must not be refused for that.
         for device in vacated:
@@ -81,6 +86,14 @@ class MemoryLedger(Generic[Member]):
         free = +free
         gpus = tuple(replace(gpu, free_bytes=min(free[gpu.uuid], gpu.total_bytes)) for gpu in measured.gpus)
         return replace(measured, gpus=gpus, ram_bytes=free[_RAM], shm_bytes=free[_SHM])
+
+
+def _planned(plan: Plan) -> Counter[str]:
+    planned = Counter({_RAM: plan.host_ram.need_bytes, _SHM: plan.shm.need_bytes})
+    for rank in plan.ranks:
+        if rank.gpu:
+            planned[rank.gpu.uuid] += rank.memory.total
+    return planned
 
 
 def _free(machine: Machine) -> Counter[str]:

@@ -306,9 +306,8 @@ class Session:
 
         if not plan.several:
             return as_before(0, self._cluster)
-        return plan.with_replicas(
-            [as_before(each, self._cluster.of_replica(each)) for each in range(len(plan.several))]
-        )
+        indices = range(len(plan.several))
+        return plan.with_replicas([as_before(index, self._cluster.of_replica(index)) for index in indices])
 
     def _fetch(self, checkpoint: Checkpoint) -> Checkpoint:
         return self._cluster.fetch(checkpoint, self._cancel, self._report_download, self._notify)

@@ -23,7 +23,7 @@ class IdleGpu:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """With several replicas, `parallel` is that of the weakest, and ranks are started from the plans in `replicas`."""
+    """With several replicas, `parallel` is that of the slowest, and ranks are started from the plans in `replicas`."""
 
     checkpoint: Checkpoint
     machine: Machine
@@ -45,13 +45,14 @@ class Plan:
         return self.several or (self,)
 
     def with_replicas(self, replicas: "Sequence[Plan]") -> "Plan":
-        weakest = min(replicas, key=lambda each: (each.fits, each.parallel.tokens_per_second))
+        """One that does not fit counts as the slowest."""
+        slowest = min(replicas, key=lambda each: (each.fits, each.parallel.tokens_per_second))
         return replace(
             self,
-            checkpoint=weakest.checkpoint,
-            parallel=weakest.parallel,
-            reason=weakest.reason,
-            options=weakest.options,
+            checkpoint=slowest.checkpoint,
+            parallel=slowest.parallel,
+            reason=slowest.reason,
+            options=slowest.options,
             several=tuple(replicas),
         )
 

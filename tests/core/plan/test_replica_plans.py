@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from support.machines import card, machine
 from support.shapes import SHAPES
@@ -50,6 +51,11 @@ def test_shared_memory_and_a_pools_ledger_count_every_replica():
     left = ledger.machine_without([], on)
     assert all(gpu.free_bytes < 16 * GIB for gpu in left.gpus)
     assert left.ram_bytes == on.ram_bytes - result.host_ram.need_bytes
+
+    ledger.launched("member", left)
+    ledger.replica_changed("member", result, 1, lost=True)
+    after_the_loss = replace(left, gpus=(*left.gpus[:2], *on.gpus[2:]))
+    assert ledger.machine_without([], after_the_loss).gpus == left.gpus
 
 
 def test_unlike_cards_get_one_context_and_one_dtype():
