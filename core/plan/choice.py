@@ -249,45 +249,28 @@ class Choice:
         tower, settings = self.given_checkpoint.tower, self.settings
         if settings.images or not isinstance(tower, Tower) or not (text := self.searched).fits:
             return None
-        cards = [
-            gpu for gpu in self.picked if self.can_use(gpu) and not (self.dtype == "bfloat16" and gpu.below(AMPERE))
-        ]
-        encoder_on = partial(vision.plan_encoder, tower, self.machine, dtype_bytes=DTYPE_BYTES[self.dtype])
-        cards = [gpu for gpu in cards if vision.has_room(encoder_on(gpu), self._goal.card_fraction)]
-        card = vision.roomiest_card(cards, self._goal.card_fraction, text)
-        if self.picked and not card:
+        usable = [gpu for gpu in self.picked if self.can_use(gpu)]
+        encoder = vision.spare_encoder(tower, self.machine, usable, self.dtype, self._goal.card_fraction, text)
+        if self.picked and not encoder.gpu:
             return None
-        encoder = encoder_on(card)
-        devices = self._beside(encoder, self._search.fits.devices)
+        devices = vision.devices_beside(encoder, self._search.fits.devices, self._goal.card_fraction)
         fit = Fits(devices, lambda own: vision.with_images(self.goal_of(own), encoder)).own(self._layout)
         needed = min(text.context, self.wanted_context)
         if not fit.at(needed):
             return None
         context = self._context_on(fit)
         if not self.offloads:
-            context = vision.context_at_speed(
-                fit, needed, context, self._search.fits.own(self._layout).merit(text.context)
-            )
+            text_merit = self._search.fits.own(self._layout).merit(text.context)
+            context = vision.context_at_speed(fit, needed, context, text_merit)
         parallel = vision.with_encoder(self._planned_on(fit, context), encoder)
-        cache_tokens = min(settings.cache or 0, text.scheduler_config.cache_tokens)
-        is_enough = parallel.context >= needed
-        return parallel if is_enough and parallel.scheduler_config.cache_tokens >= cache_tokens else None
+        return parallel if vision.keeps_enough(parallel, text, needed, settings.cache) else None
 
     def _asked_encoder(self, cpu_dtype: Dtype) -> EncoderPlan | None:
-        """For `--images on`. Its card is settled before the search, and it takes the CPU if no card can hold it."""
         if self.settings.images != "on" or not isinstance(tower := self.given_checkpoint.tower, Tower):
             return None
         usable = [gpu for gpu in self.picked if self.can_use(gpu)]
-        card = vision.roomiest_card(
-            [gpu for gpu in usable if not gpu.below(AMPERE)] or usable, self._goal.card_fraction
-        )
-        dtype_bytes = DTYPE_BYTES[self._dtype_on(usable, cpu_dtype)]
-        encoder = vision.plan_encoder(tower, self.machine, card, dtype_bytes)
-        fits = vision.has_room(encoder, self._goal.card_fraction)
-        return encoder if fits else vision.plan_encoder(tower, self.machine, None, dtype_bytes)
-
-    def _beside(self, encoder: EncoderPlan | None, devices: Devices) -> Devices:
-        return [gpu and vision.beside(encoder, gpu, self._goal.card_fraction) for gpu in devices]
+        dtype = self._dtype_on(usable, cpu_dtype)
+        return vision.asked_encoder(tower, self.machine, usable, dtype, self._goal.card_fraction)
 
     @property
     def dtype(self) -> Dtype:
@@ -381,7 +364,8 @@ class Choice:
         goal_of = partial(self.goal_of, cpu_dtype=cpu_dtype)
         encoder = self._asked_encoder(cpu_dtype)
         if devices := self._fixed_devices():
-            return fixed_candidates(self._beside(encoder, devices), self.stage_sizes or (1,), goal_of)
+            devices = vision.devices_beside(encoder, devices, self._goal.card_fraction)
+            return fixed_candidates(devices, self.stage_sizes or (1,), goal_of)
         cards = list(dict.fromkeys(self.picked))
         usable = [gpu for gpu in cards if self.can_use(gpu)]
         least = sum(self.stage_sizes or ()) or self.settings.num_stages or 1

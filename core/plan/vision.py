@@ -2,17 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from msgspec import structs
 
 from tplocal.core.checkpoint.vision import Tower
 from tplocal.core.hardware.machine import Gpu, Machine
 from tplocal.core.image_files import MAX_IMAGE_PIXELS
+from tplocal.core.plan.device_rates import AMPERE
 from tplocal.core.plan.fit import Fit
+from tplocal.core.plan.fits import Devices
 from tplocal.core.plan.memory import BUDGET_STEP_BYTES, GPU_RANK_HOST_BYTES, base_overhead_bytes, card_budget_bytes
 from tplocal.core.plan.parallel_plan import EncoderPlan, ParallelPlan
 from tplocal.core.plan.placement import Goal
 from tplocal.core.plan.trial import CONTEXT_STEP
+from tplocal.core.settings import DTYPE_BYTES, Dtype
 from tplocal.core.spec.vision import FEATURE_CACHE_BYTES, NUM_KEPT_IMAGES
 from tplocal.core.units import MIB, round_up
 
@@ -44,7 +48,26 @@ def plan_encoder(tower: Tower, machine: Machine, gpu: Gpu | None, dtype_bytes: i
     )
 
 
-def roomiest_card(cards: Sequence[Gpu], card_fraction: float | None, text: ParallelPlan | None = None) -> Gpu | None:
+def asked_encoder(
+    tower: Tower, machine: Machine, cards: Sequence[Gpu], dtype: Dtype, card_fraction: float | None
+) -> EncoderPlan:
+    """For `--images on`. Its card is settled before the search, and an old one serves only if all are old."""
+    cards = [gpu for gpu in cards if not gpu.below(AMPERE)] or cards
+    encoder = plan_encoder(tower, machine, _roomiest_card(cards, card_fraction), DTYPE_BYTES[dtype])
+    return encoder if _has_room(encoder, card_fraction) else plan_encoder(tower, machine, None, DTYPE_BYTES[dtype])
+
+
+def spare_encoder(
+    tower: Tower, machine: Machine, cards: Sequence[Gpu], dtype: Dtype, card_fraction: float | None, text: ParallelPlan
+) -> EncoderPlan:
+    """Unasked, after the search: on the card where the ranks of `text` leave the most, or else on the CPU."""
+    encoder_on = partial(plan_encoder, tower, machine, dtype_bytes=DTYPE_BYTES[dtype])
+    cards = [gpu for gpu in cards if not (dtype == "bfloat16" and gpu.below(AMPERE))]
+    cards = [gpu for gpu in cards if _has_room(encoder_on(gpu), card_fraction)]
+    return encoder_on(_roomiest_card(cards, card_fraction, text))
+
+
+def _roomiest_card(cards: Sequence[Gpu], card_fraction: float | None, text: ParallelPlan | None = None) -> Gpu | None:
     """Of the launcher's host, beside the ranks of `text`. Of equals, the last."""
 
     def room(gpu: Gpu) -> int:
@@ -54,7 +77,7 @@ def roomiest_card(cards: Sequence[Gpu], card_fraction: float | None, text: Paral
     return max(reversed([gpu for gpu in cards if not gpu.host]), key=room, default=None)
 
 
-def has_room(encoder: EncoderPlan, card_fraction: float | None) -> bool:
+def _has_room(encoder: EncoderPlan, card_fraction: float | None) -> bool:
     """On a card that holds nothing else."""
     return not encoder.gpu or encoder.total_bytes <= card_budget_bytes(encoder.gpu, card_fraction)
 
@@ -66,6 +89,10 @@ def beside(encoder: EncoderPlan | None, gpu: Gpu, card_fraction: float | None) -
     beyond_cap = card_budget_bytes(gpu, None) - card_budget_bytes(gpu, card_fraction)
     taken = beyond_cap + round_up(encoder.total_bytes, BUDGET_STEP_BYTES)
     return structs.replace(gpu, free_bytes=gpu.free_bytes - taken)
+
+
+def devices_beside(encoder: EncoderPlan | None, devices: Devices, card_fraction: float | None) -> Devices:
+    return [gpu and beside(encoder, gpu, card_fraction) for gpu in devices]
 
 
 def with_images(goal: Goal, encoder: EncoderPlan) -> Goal:
@@ -82,6 +109,12 @@ def context_at_speed(fit: Fit, needed: int, longest: int, text_merit: float) -> 
         middle = low + (high - low) // (2 * CONTEXT_STEP) * CONTEXT_STEP
         low, high = (middle, high) if fit.merit(middle) >= enough else (low, middle)
     return low
+
+
+def keeps_enough(parallel: ParallelPlan, text: ParallelPlan, needed: int, asked_cache: int | None) -> bool:
+    """The needed context, and as much of an asked KV cache as the plan without images had."""
+    cache_tokens = min(asked_cache or 0, text.scheduler_config.cache_tokens)
+    return parallel.context >= needed and parallel.scheduler_config.cache_tokens >= cache_tokens
 
 
 def with_encoder(parallel: ParallelPlan, encoder: EncoderPlan) -> ParallelPlan:
