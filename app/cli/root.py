@@ -29,6 +29,12 @@ from tplocal.core.errors import InputError
 
 
 class _RootGroup(SeveralValuesGroup):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """The commands come first, where Click would put them after a hundred lines of options."""
+        self.format_commands(ctx, formatter)
+        with formatter.section("Options"):
+            formatter.write_dl([record for each in self.get_params(ctx) if (record := each.get_help_record(ctx))])
+
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         """Tells somebody who names a model in place of a command where the name goes."""
         word = args[0]

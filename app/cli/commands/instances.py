@@ -1,6 +1,8 @@
 """`ps`, `attach`, `logs` and `stop`: the running instances."""
 
 import json
+import shutil
+import textwrap
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
@@ -25,13 +27,13 @@ InstanceArgument = Annotated[
     ),
 ]
 _EXIT_SECONDS = 10.0
+_LONG_COLUMNS = ("API", "MODEL", "LAYOUT")
 
 
 def ps(as_json: JsonFlag = False) -> None:
     """List your running instances."""
     from tplocal.app.instance.client import running
     from tplocal.app.render.console import say
-    from tplocal.app.render.wording import columns
     from tplocal.core.units import format_seconds
 
     instances = running()
@@ -48,13 +50,38 @@ def ps(as_json: JsonFlag = False) -> None:
         say("Nothing is running. Start a model with: tplocal serve MODEL")
         return
     pools = any(each.pool for each in instances)
-    rows = [["NAME", "PID", "STATE", *(["POOL"] if pools else []), "UP", "API", "MODEL", "LAYOUT"]]
+    rows = [["NAME", "PID", "STATE", *(["POOL"] if pools else []), "UP", *_LONG_COLUMNS]]
     for each in instances:
         state, up = (each.state, format_seconds(time.time() - each.started_at)) if each.model else ("silent", "")
         roles = ",".join(role for role in ("pinned", "default") if getattr(each, role)) or "member"
         pool = [roles if each.pool else ""] if pools else []
         rows.append([each.name, str(each.pid), state, *pool, up, each.api_url, each.model, each.layout])
-    print("\n".join(columns(rows)))
+    print("\n".join(_listing(rows, shutil.get_terminal_size(fallback=(0, 0)).columns)))
+
+
+def _listing(rows: list[list[str]], width: int) -> list[str]:
+    """Where a line each would wrap, the long columns go below their instance. A pipe has a `width` of 0."""
+    from tplocal.app.render.wording import columns
+
+    table = columns(rows)
+    if not width or max(map(len, table)) <= width:
+        return table
+    heading, *summaries = columns([row[: -len(_LONG_COLUMNS)] for row in rows])
+    lines = [heading]
+    for summary, row in zip(summaries, rows[1:], strict=True):
+        lines.append(summary)
+        for label, value in zip(_LONG_COLUMNS, row[-len(_LONG_COLUMNS) :], strict=True):
+            indent = f"  {label:<8}"
+            # An address or a path stays whole, so that it can be copied.
+            lines += textwrap.wrap(
+                printable(value),
+                width,
+                initial_indent=indent,
+                subsequent_indent=" " * len(indent),
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+    return lines
 
 
 def attach(name: InstanceArgument = None) -> None:
@@ -84,7 +111,7 @@ def stop(
     name: InstanceArgument = None,
     stop_all: Annotated[bool, typer.Option("--all", help="Stop every instance and pool of yours.")] = False,
 ) -> None:
-    """Stop a running instance or pool, and wait until its cards are free. A pool's model, by name, is unloaded."""
+    """Stop an instance or pool, and wait until its cards are free. A pool's model, by name, is unloaded."""
     from tplocal.app.instance import client
 
     if stop_all and name is not None:

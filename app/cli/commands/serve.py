@@ -38,7 +38,7 @@ def serve(
     default_model: DefaultModelOption = None,
     detached: Annotated[bool, typer.Option("--detach", help="Return once it serves, and leave it running.")] = False,
 ) -> None:
-    """Serve the API of a model, or of several profiles, without the terminal app."""
+    """Serve the API of a model, or of several profiles, headless."""
     from tplocal.app.cli.detaching import detach
     from tplocal.app.cli.launching import run_headless, run_pool
 
