@@ -5,6 +5,7 @@ UD-Q4_K_M too. So the names of them all are recorded beside the snapshot.
 
 One branch's quantisations may lie in several snapshots, as they are fetched at different times. The cache's ref names
 only one, so the record has the branch too.
+The ref stays at its commit when a quantisation comes from a newer one, since llama.cpp finds its files offline by it.
 """
 
 from contextlib import suppress

@@ -1,4 +1,8 @@
-"""A rank on this node: a fresh interpreter in its own session, which is watched through /proc and waitid."""
+"""A rank on this node: a fresh interpreter in its own session, which is watched through /proc and waitid.
+
+It is started with `subprocess`: forking breaks CUDA, and `multiprocessing` fails inside Textual and re-runs the
+caller's script.
+"""
 
 import os
 import queue

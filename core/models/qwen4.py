@@ -81,6 +81,7 @@ def _describe(config: HFConfig, ffn: AnyFFNSpec, ngrams: Mapping[int, NGramSpec]
 
 def stream_mtp_of(model: ModelSpec) -> MTPSpec:
     """As `mtp_of`. transformers normalises each of the target's streams by itself; vLLM and SGLang, all together."""
+    # We follow transformers, as llama.cpp does. The choice can change the acceptance rate, and never an answer.
     hidden, norm = model.hidden_size, model.final_norm
     assert model.final_streams
 

@@ -49,6 +49,7 @@ _RATED_TFLOPS = {
     r"H20\b.*": 148,
 }
 # Any other card is taken to have the FLOPs for each byte of bandwidth that are usual from its capability on.
+# For the rated cards, that estimate is within 40%.
 _FLOPS_PER_BYTE = {(0, 0): 15, (7, 0): 140, (8, 9): 280, (12, 0): 220}
 # GeForce cards sum in float32 at half the rate of their professional twins. That leaves them the power to hold their
 # boost clock, so they reach their rating. The other share is an H100's.

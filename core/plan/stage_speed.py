@@ -30,6 +30,7 @@ _GRAPHED_STEP_SECONDS = 40e-6
 # Without CUDA graphs, Python launches every operation.
 _EAGER_SUBLAYER_SECONDS = 200e-6
 # A quantised byte takes this many times as long in the reference kernels, which dequantise it in several passes.
+# The factor is the CPU's. It has not been measured on a card older than Ampere, which also runs those kernels.
 _REFERENCE_QUANT_SLOWDOWN = 30
 # Each rank samples its own part of the vocabulary, and they exchange only their candidates.
 _SAMPLING_COLLECTIVES = 2

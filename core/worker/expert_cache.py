@@ -3,6 +3,9 @@
 A step fetches the experts that it routes to and that no slot holds, in place of the least recently used. The device
 decides all of that, so graphs hold it. A long prompt routes to nearly all, so the copy engine streams whole layers
 instead, a layer ahead of the matmuls, through double buffers at the start of the pool.
+
+The matmuls index slots, but sort and tile by the experts' true ids, so the result has the same bits as without a cache.
+Only a pool smaller than one layer takes a step in pieces, which may round differently.
 """
 
 from collections.abc import Iterator
