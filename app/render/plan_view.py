@@ -65,7 +65,23 @@ class _MemoryBar:
 def plan_view(plan: Plan, *, with_problems: bool = True, reword: Callable[[str], str] = str) -> RenderableType:
     """`reword` is applied to the sentences that may name a flag."""
     problems = map(problem_view, plan.problems) if with_problems else ()
-    sections = [_verdict(plan, reword), *problems], _bars(plan), [_breakdown(plan)], [_host(plan)], _alternatives(plan)
+    return _stacked([_verdict(plan, reword), *problems], [_memory(plan)], _alternatives(plan))
+
+
+def plan_in_columns(plan: Plan, *, reword: Callable[[str], str] = str) -> RenderableType:
+    """For twice the width: the choice on the left, and its memory on the right. It leaves the problems out."""
+    table = Table.grid(padding=(0, 4), expand=True)
+    table.add_column(ratio=1)
+    table.add_column(ratio=1)
+    table.add_row(_stacked([_verdict(plan, reword)], _alternatives(plan)), _memory(plan))
+    return table
+
+
+def _memory(plan: Plan) -> RenderableType:
+    return _stacked(_bars(plan), [_breakdown(plan)], [_host(plan)])
+
+
+def _stacked(*sections: Iterable[RenderableType]) -> RenderableType:
     lines: list[RenderableType] = []
     for section in sections:
         if parts := list(section):

@@ -12,6 +12,7 @@ from textual import events, on, work
 from textual.app import App, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import ModalScreen, Screen
+from textual.theme import ThemeProvider
 
 from tplocal.app.tui import themes
 from tplocal.app.tui.event_loop import in_background
@@ -104,7 +105,7 @@ class TplocalApp(App[None]):
 
         if self.launches:
             self.launches.launch(settings, beside=beside)
-            self._run.follow(self.launches.connect)
+            self._run.follow(self.launches.connect, settings.model)
             return
         launches = Launches(settings)
         launches.launch(settings, beside=False)
@@ -212,8 +213,15 @@ class TplocalApp(App[None]):
             self.push_screen(HelpScreen(self.screen))
 
     def action_command_palette(self) -> None:
+        from tplocal.app.tui.dialogs import SearchPalette
+
         if not isinstance(self.screen, ModalScreen):
-            super().action_command_palette()
+            self.push_screen(SearchPalette())
+
+    def action_change_theme(self) -> None:
+        from tplocal.app.tui.dialogs import SearchPalette
+
+        self.push_screen(SearchPalette([ThemeProvider], placeholder="Search for themes…"))
 
     def action_switch_theme(self) -> None:
         if not self._colourless:

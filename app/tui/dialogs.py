@@ -8,19 +8,21 @@ from textual import on, work
 from textual.app import ComposeResult
 from textual.await_complete import AwaitComplete
 from textual.binding import Binding, BindingType
+from textual.command import CommandPalette
 from textual.containers import Horizontal, Vertical
 from textual.screen import ModalScreen
 from textual.widgets import Button, Input, OptionList, Static
 
 from tplocal.app.render.rich_text import plain
 from tplocal.app.tui.event_loop import in_background
+from tplocal.app.tui.page import LatestSizeOnly
 from tplocal.app.tui.widgets import LiteralInput, titled
 from tplocal.core.errors import TplocalError
 
 T = TypeVar("T")
 
 
-class Dialog(ModalScreen[T | None]):
+class Dialog(LatestSizeOnly, ModalScreen[T | None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", show=False, priority=True)]
     _answered = False
 
@@ -33,6 +35,10 @@ class Dialog(ModalScreen[T | None]):
 
     def show_error(self, text: str) -> None:
         self.query_one(".error", Static).update(plain(text))
+
+
+class SearchPalette(LatestSizeOnly, CommandPalette):
+    """Of commands, or of themes."""
 
 
 class Confirm(Dialog[bool]):

@@ -28,13 +28,23 @@ class _TerminalOutput(io.FileIO):
             return len(data)
 
 
+def import_textual() -> None:
+    """It reads its frame rate from the environment as it is imported. Our children must not inherit that."""
+    is_users = "TEXTUAL_FPS" in os.environ
+    os.environ.setdefault("TEXTUAL_FPS", str(_MAX_FRAMES_PER_SECOND))
+    import textual.constants  # noqa: F401
+
+    if not is_users:
+        del os.environ["TEXTUAL_FPS"]
+
+
 def run_terminal_app(settings: Settings, **options: Any) -> None:
     # Textual draws on stderr.
     if not all(stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr)):
         raise InputError("The terminal app needs a terminal.", "In a script, use tplocal serve or tplocal chat.")
 
-    os.environ.setdefault("TEXTUAL_FPS", str(_MAX_FRAMES_PER_SECOND))  # read when Textual is imported
     gc.disable()  # until the first paint: start-up makes many objects and no garbage
+    import_textual()
     from tplocal.app.tui.app import TplocalApp
 
     gc.set_threshold(*_GC_THRESHOLDS)

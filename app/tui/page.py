@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from textual import events
 from textual.binding import Binding, BindingType
@@ -28,7 +28,18 @@ def bindings_of(kind: type[DOMNode]) -> list[Binding]:
     return list({binding.key: binding for each in declared for binding in Binding.make_bindings(each)}.values())
 
 
-class Page(Screen[None]):
+class LatestSizeOnly:
+    """For every screen, before its Textual base.
+
+    Textual answers each new size with another event, so two that are queued together would alternate for ever.
+    """
+
+    def on_resize(self, event: events.Resize) -> None:
+        if event.size != cast(DOMNode, self).app.size:
+            event.prevent_default()
+
+
+class Page(LatestSizeOnly, Screen[None]):
     """A full screen. The footer, the help and the command palette all come from its bindings."""
 
     BORDER_TITLE = "Too small: enlarge to 80 by 24"  # only a cramped page has a border
@@ -57,11 +68,6 @@ class Page(Screen[None]):
     def is_current(self) -> bool:
         """Textual takes any screen just below the top one for visible, and repaints the top one for its changes."""
         return super().is_current and (self.is_active or not isinstance(self.app.screen, Page))
-
-    def on_resize(self, event: events.Resize) -> None:
-        # Textual answers each new size with another event, so two that are queued together would alternate for ever.
-        if event.size != self.app.size:
-            event.prevent_default()
 
     def commands(self) -> Iterator[tuple[DOMNode, Binding]]:
         taken = set()

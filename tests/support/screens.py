@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 from unittest import mock
 
 from textual import events
+from textual.color import TRANSPARENT
+from textual.renderables.background_screen import BackgroundScreen
 
 from tplocal.app.tui.app import TplocalApp
 from tplocal.core.checkpoint import suggestions
@@ -19,6 +21,7 @@ async def opened(size=(120, 40), *, start=False, machine=None, attach=None, all_
     entries = [entry for entry in suggestions.suggested() if all_suggestions or "SmolLM2" in entry.name]
     try:
         # After each key the pilot would wait up to a second for an idle process, which a launch never is.
+        # Textual has no public setting for that.
         with mock.patch("textual._wait.SLEEP_IDLE", 1.0), mock.patch.object(suggestions, "suggested", entries.copy):
             async with app.run_test(size=size, notifications=True) as pilot:
                 yield app, pilot
@@ -30,7 +33,8 @@ async def opened(size=(120, 40), *, start=False, machine=None, attach=None, all_
 
 
 def screen_lines(app):
-    return [strip.text.rstrip() for strip in app.screen._compositor.render_strips()]
+    segments = app.console.render(BackgroundScreen(app.screen, TRANSPARENT))
+    return [line.rstrip() for line in "".join(segment.text for segment in segments).removesuffix("\n").split("\n")]
 
 
 def screen_text(app):

@@ -67,14 +67,16 @@ class RunScreen(Page):
         command("f8", "connect", "Connect", "Show how to connect a client"),
     ]
 
-    def __init__(self, connect: Connect, connect_chat: Connect | None = None) -> None:
+    def __init__(self, connect: Connect, connect_chat: Connect | None = None, model: str = "") -> None:
+        """`model` is shown until the instance answers."""
         super().__init__()
-        self.status = Status(model="")
+        self.status = Status(model=model)
         self._connect = connect
         self._connect_chat = connect_chat  # without it, the chat goes to the model on the screen
         self._member_chosen = False  # likewise with this
         self._unfolded: bool | None = None  # None leaves it to the room there is
         self._logs_in_full = False
+        self._told_of_no_gpu = False
         self._arrangement: Arrangement | None = None
         self._header = StatusHeader()
         self._vitals = Vitals(self._header.speeds)
@@ -93,6 +95,7 @@ class RunScreen(Page):
         yield Footer()
 
     def on_mount(self) -> None:
+        self._show(self.status)
         self._watch()
 
     def on_resize(self, event: events.Resize) -> None:
@@ -104,18 +107,19 @@ class RunScreen(Page):
     def _open_chat(self) -> socket.socket:
         return self._connect_chat() if self._connect_chat and not self._member_chosen else self._connect()
 
-    def follow(self, connect: Connect) -> None:
+    def follow(self, connect: Connect, model: str) -> None:
         """Turn to another launch. The conversation and the logs stay."""
         self._connect = connect
         self._member_chosen = False
-        self._show(Status(model=self.status.model, members=self.status.members))
+        self._show(Status(model=model, members=self.status.members))
         self._watch()
 
     @work(exclusive=True, group="turn")
     async def choose_member(self, name: str) -> None:
         """Turn the screen and the chat to another model of the same process."""
         self._logs.clear()
-        self.follow(partial(client.connect, name))
+        model = next((each.model for each in self.status.members if each.name == name), name)
+        self.follow(partial(client.connect, name), model)
         self._member_chosen = True
 
     @work(exclusive=True, group="watch")
@@ -161,6 +165,10 @@ class RunScreen(Page):
             if problem.code in PASSING_NOTICES and problem not in self.status.notices:
                 self._chat.withdraw_note(problem_text(problem))
         for problem in (each for each in self.status.notices if each not in before.notices):
+            if problem.code == "no-gpu":  # every model brings it, but it is about the machine
+                if self._told_of_no_gpu:
+                    continue
+                self._told_of_no_gpu = True
             offer = f" F6 relaunches with {as_flags(problem.fix)}." if problem.fix and self.CAN_RELAUNCH else ""
             self._chat.note(problem_text(problem) + offer, "dim" if problem.severity == "info" else "yellow")
 

@@ -64,8 +64,10 @@ def is_reading(request: RequestStatus) -> bool:
 
 
 def _state(request: RequestStatus, status: Status, cells: int) -> Content:
+    if request.error == CANCELLED:
+        return Content.styled("cancelled", WARN)
     if request.error:
-        return Content.styled("cancelled", WARN) if request.error == CANCELLED else literal(request.error, BAD)
+        return literal(request.error.partition(" (")[0], BAD)  # where it was raised is for the log
     if not request.open:
         return Content.styled(_ENDS.get(request.finish_reason, "done"), DIM)
     if request.output_tokens:

@@ -33,15 +33,15 @@ class OwnLaunchScreen(RunScreen):
     ]
 
     def __init__(self, launches: Launches, relaunch: Callable[[Fix], None]) -> None:
-        super().__init__(launches.connect, launches.connect_chat)
+        super().__init__(launches.connect, launches.connect_chat, launches.settings.model)
         self._launches = launches
         self._relaunch = relaunch
 
-    def follow(self, connect: Connect) -> None:
+    def follow(self, connect: Connect, model: str) -> None:
         self.workers.cancel_group(self, "turn")
         if self._launches.beside:  # they may be another model's
             self._logs.clear()
-        super().follow(connect)
+        super().follow(connect, model)
 
     @work(exclusive=True, group="turn")
     async def choose_member(self, name: str) -> None:
@@ -73,7 +73,7 @@ class OwnLaunchScreen(RunScreen):
     def _turn_to(self, overview: control.Overview) -> None:
         self._launches.turn_to(overview)
         self._logs.clear()  # a new watch sends them from their start
-        self.follow(self._launches.connect)
+        self.follow(self._launches.connect, self._launches.settings.model)
 
     @property
     def _fix(self) -> Fix:

@@ -44,7 +44,7 @@ class StatusHeader(VerticalGroup):
     def show(self, status: Status) -> None:
         self.speeds.note(status)
         roomy = self.size.width >= WIDE_CELLS
-        state = "Waiting" if status.state == "new" else status.state.capitalize()
+        state = "Preparing" if status.state == "new" else status.state.capitalize()
         layout = literal(f"  {status.layout}" if roomy else "", DIM)
         title = Content.assemble(
             (f"{state}  ", f"bold {state_style(status.state)}"), literal(status.model, "bold"), layout
@@ -70,7 +70,7 @@ class StatusHeader(VerticalGroup):
         if status.state == "asleep":
             return literal("Its memory is free. The next message or request launches it again.", DIM)
         if status.state != "ready" or status.load is None:
-            hint = "Its memory is free." if status.ended else "F12 cancels."
+            hint = "Its memory is free." if status.ended else f"{_awaited(status)}F12 cancels."
             return literal(f"{status.layout}. {hint}" if status.layout and not roomy else hint, DIM)
         return self._serving_figures(status, status.load, roomy)
 
@@ -93,6 +93,15 @@ class StatusHeader(VerticalGroup):
         width = self.size.width - figures.cell_length - 4  # the padding, and a gap
         [history] = graph(speeds.throughput, max(speeds.throughput, default=0), width, 1, "$accent")
         return Content.assemble(figures, "  ", history)
+
+
+def _awaited(status: Status) -> str:
+    """What the states before a plan may take long over."""
+    if status.state == "new":
+        return "The server is getting ready. "
+    if status.state == "planning" and status.pool and not status.layout:
+        return "If another model must make room, its requests finish first. "
+    return ""
 
 
 def _expert_traffic(hit_rate: float, bytes_per_second: float) -> Content:

@@ -83,14 +83,16 @@ class Notes(VerticalScroll):
         self._problems = _Paragraphs()
         self._remarks = _Paragraphs(id="remarks")
         self._whole = Static(id="whole")
+        self._whole_in_columns = Static(id="whole-in-columns")
 
     def compose(self) -> ComposeResult:
-        yield from (self._problems, self._remarks, self._whole)
+        yield from (self._problems, self._remarks, self._whole, self._whole_in_columns)
 
     def show(self, outcome: Outcome) -> None:
         self._problems.show([*_offer(outcome), *map(_problem, _by_severity(outcome))])
         self._problems.display = bool(outcome.problems)
         self._remarks.show([_remark(name, text) for name, text in outcome.remarks])
         self._whole.update(outcome.whole)
+        self._whole_in_columns.update(outcome.whole_in_columns)
         if outcome.state == "pending":
             self.scroll_home(animate=False)

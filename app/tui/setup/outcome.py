@@ -51,6 +51,7 @@ class Outcome:
     ram: MemoryUse = field(default_factory=MemoryUse)
     shm: MemoryUse = field(default_factory=MemoryUse)
     whole: RenderableType = ""  # as `tplocal plan` prints it
+    whole_in_columns: RenderableType = ""
 
     @property
     def obstacle(self) -> Problem | None:

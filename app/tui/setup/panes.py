@@ -9,6 +9,8 @@ from tplocal.app.tui.setup.outcome import MUTED
 
 # What the large verdict, a list of a few models and the frame take, beside a row for each card.
 _ROWS_BESIDE_CARDS = 20
+# Each column of the whole plan needs 80.
+_CELLS_FOR_TWO_COLUMNS = 170
 # In the order of Tab. On a small terminal one is open at a time, and its title names them all.
 _PANES = {"models": "Models", "plans": "Alternatives", "notes": "Notes", "settings": "Settings"}
 
@@ -26,6 +28,7 @@ class Panes:
         is_roomy = page.has_class("-wide", "-tall")
         classes = {f"-{name}": not is_roomy and name == self.current for name in _PANES}
         classes["-roomy"] = is_roomy
+        classes["-two-columns"] = is_roomy and page.app.size.width >= _CELLS_FOR_TWO_COLUMNS
         classes["-many-cards"] = self.num_cards > MANY_CARDS
         classes["-crowded"] = not is_roomy and page.app.size.height < _ROWS_BESIDE_CARDS + self.num_cards
         page.update_classes(classes)

@@ -122,6 +122,7 @@ def outcome_of(plan: Plan, download_bytes: int) -> Outcome:
         ram=MemoryUse(in_ram, cache_in_ram, working, ram.short, ", ".join(_in_host_ram(plan))),
         shm=MemoryUse(working=shm.need_bytes, is_short=shm.short),
         whole=plan_view.plan_view(plan, with_problems=False, reword=with_field_names),
+        whole_in_columns=plan_view.plan_in_columns(plan, reword=with_field_names),
     )
 
 

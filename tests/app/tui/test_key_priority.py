@@ -1,7 +1,11 @@
 """What keeps the event loop free for a key."""
 
+import os
+import subprocess
+import sys
 from unittest import mock
 
+import pytest
 from textual.app import App
 from textual.screen import ModalScreen
 from textual.widgets import Static
@@ -42,3 +46,13 @@ async def test_the_stream_waits_once_for_a_key_even_if_it_is_held_down(monkeypat
     key_priority.note_key()
     await key_priority.let_key_pass()
     assert sleep.await_count == 1
+
+
+@pytest.mark.parametrize(("given", "printed"), [({}, "240 None"), ({"TEXTUAL_FPS": "30"}, "30 30")])
+def test_the_frame_rate_reaches_textual_and_leaves_the_environment_as_it_was(given, printed):
+    code = (
+        "import os; from tplocal.app.tui.main import import_textual; import_textual(); import textual.constants; "
+        "print(textual.constants.MAX_FPS, os.environ.get('TEXTUAL_FPS'))"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "TEXTUAL_FPS"} | given
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip() == printed

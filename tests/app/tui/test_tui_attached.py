@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from support.fake_instance import FakeInstance
-from support.screens import hides, opened, paste, screen_lines, screen_text, shows, until
+from support.screens import hides, opened, paste, place_of, screen_lines, screen_text, shows, until
 from tplocal.app.connect.endpoint import Endpoint
 from tplocal.app.connect.recipes import recipes
 from tplocal.app.instance.protocol import (
@@ -26,6 +26,7 @@ from tplocal.app.instance.protocol import (
     Watch,
 )
 from tplocal.app.tui.run.gauges import graph
+from tplocal.core.errors import Problem
 from tplocal.core.hardware.telemetry import Telemetry
 from tplocal.core.launch.events import NO_RANK, LogLine
 from tplocal.core.protocol.reports import SchedulerStats
@@ -71,7 +72,7 @@ ANSWERING = replace(
     draft_tokens=400,
     accepted_draft_tokens=300,
 )
-REFUSED = RequestStatus(id=0, route="POST /[b]x", client="[red]c", seconds=0, status=404, error="[/]not_found")
+REFUSED = RequestStatus(id=0, route="POST /[b]x", client="[red]c", seconds=0, status=404, error="[/]not_found (a.py:1)")
 
 
 async def test_a_wide_screen_has_everything_and_f5_leaves_the_chat():
@@ -199,3 +200,17 @@ def test_recipes_keep_odd_names_as_text():
 
 def test_a_graph_has_a_fixed_scale():
     assert [row.plain for row in graph([0, 50, 100, 200], 100, 5, 2, "$accent")] == ["   ▇▇", "·▁███"]
+
+
+async def test_the_lack_of_a_gpu_is_told_for_the_first_model_only():
+    no_gpu = Problem("no-gpu", "info", "No GPU was found.")
+    with FakeInstance(replace(READY, notices=(no_gpu,)), reply="Hello there.") as instance:
+        async with opened(attach="big") as (app, pilot):
+            await shows(app, "No GPU")
+            await paste(pilot, "Hi", "enter")
+            await shows(app, "Hello there.", "regenerate")
+            instance.status = replace(READY, model="org/next", state="planning", pool=True)
+            await shows(app, "Planning", "its requests finish first")
+            instance.status = replace(READY, model="org/next", notices=(no_gpu, Problem("other", "info", "Later.")))
+            await shows(app, "Later.")
+            assert place_of(app, "No GPU")[1] < place_of(app, "Hello there.")[1]

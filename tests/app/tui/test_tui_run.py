@@ -8,6 +8,7 @@ import pytest
 from support.checkpoints import SMOL
 from support.screens import hides, opened, paste, screen_text, shows, until
 from support.stage import Script, stage
+from tplocal.app.tui.run.base_screen import RunScreen
 
 pytestmark = pytest.mark.usefixtures("own_home", "smol")
 
@@ -67,3 +68,10 @@ async def test_a_remedy_asks_before_it_ends_a_model_that_serves(tiny, monkeypatc
             await shows(app, "Relaunch with --port")
             await pilot.press("y")
             await shows(app, "Ready", "/v1")
+
+
+async def test_a_launch_names_its_model_before_the_server_answers(monkeypatch):
+    stage(monkeypatch, 0, Script())
+    monkeypatch.setattr(RunScreen, "_watch", lambda screen: None)
+    async with opened((80, 24), model=SMOL, start=True) as (app, _):
+        await shows(app, f"Preparing {SMOL}", "The server is getting ready. F12 cancels.")

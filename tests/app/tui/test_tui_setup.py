@@ -214,10 +214,29 @@ async def test_a_terminal_that_is_too_small_says_so():
 
 async def test_an_outdated_resize_is_dropped():
     async with opened(machine=THREE) as (app, pilot):
-        app.screen.post_message(events.Resize(Size(80, 24), Size(80, 24)))
-        await pilot.pause()
-        assert app.screen.outer_size == (120, 40)
-        assert app.screen.has_class("-wide", "-tall")
+        for keys, text in ([], "Models"), (["f1"], "Esc closes"), (["escape", "ctrl+p"], "Search for commands"):
+            await pilot.press(*keys)
+            await shows(app, text)
+            app.screen.post_message(events.Resize(Size(80, 24), Size(80, 24)))
+            await pilot.pause()
+            assert app.screen.outer_size == (120, 40)
+        assert app.screen_stack[0].has_class("-wide", "-tall")
+
+
+async def test_a_notice_keeps_its_command_on_one_line():
+    command = "tplocal --profile qwen3-coder-30b-a3b-instruct-gguf-q4_k_m"
+    async with opened((80, 24), machine=THREE) as (app, _):
+        app.screen.show_notice(f"Saved. To serve it without this app:\n{command}")
+        await shows(app, "Saved. To serve it without this app:", command)
+
+
+async def test_a_wide_terminal_has_the_whole_plan_in_two_columns_above_the_models(tmp_path):
+    model = str(write_config(tmp_path / "small", SHAPES["Qwen3-8B"]))
+    async with opened((200, 50), machine=THREE, model=model) as (app, pilot):
+        await shows(app, "✓ FITS")
+        await pilot.press("f5")
+        await shows(app, "The whole plan", "Overhead", "Models")
+        assert place_of(app, "Fits")[0] < 100 < place_of(app, "Overhead")[0]
 
 
 async def test_the_first_layout_already_suits_the_terminal(monkeypatch):
