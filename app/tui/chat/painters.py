@@ -59,9 +59,21 @@ class TurnPainter:
         if exchange.others and turn.last:
             links.append(_link(counted(len(exchange.others), "other version"), "version", turn.index))
         together = Text("  ").join([*filter(None, [figures]), *links])
-        fits = not figures or together.cell_len + _INDENT.cell_length <= self._canvas.width
-        rows = [together] if fits else [figures, Text("  ").join(links)]
+        width = self._canvas.width - _INDENT.cell_length
+        fits = not figures or together.cell_len <= width
+        rows = [together] if fits else [*_in_rows(figures.plain, width), Text("  ").join(links)]
         return [line for row in rows for line in self._canvas.lines(row, _INDENT)]
+
+
+def _in_rows(figures: str, width: int) -> list[Text]:
+    """Broken between figures, so that each keeps its unit."""
+    rows: list[str] = []
+    for figure in figures.split(" · "):
+        if rows and len(joined := f"{rows[-1]} · {figure}") <= width:
+            rows[-1] = joined
+        else:
+            rows.append(figure)
+    return [plain(row, "dim") for row in rows]
 
 
 def _link(label: str, action: str, index: int) -> Text:

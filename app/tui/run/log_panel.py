@@ -99,7 +99,7 @@ def _wrapped(text: str, width: int) -> Iterator[str]:
         yield from chop_cells(text, width)
         return
     while len(text) > width:
-        cut = text.rfind(" ", width // 2, width) + 1 or width
+        cut = text.rfind(" ", width // 4, width) + 1 or width
         yield text[:cut]
         text = text[cut:]
     yield text

@@ -71,7 +71,7 @@ class StatusHeader(VerticalGroup):
             return literal("Its memory is free. The next message or request launches it again.", DIM)
         if status.state != "ready" or status.load is None:
             hint = "Its memory is free." if status.ended else f"{_awaited(status)}F12 cancels."
-            return literal(f"{status.layout}. {hint}" if status.layout and not roomy else hint, DIM)
+            return literal(f"{hint} {status.layout}" if status.layout and not roomy else hint, DIM)
         return self._serving_figures(status, status.load, roomy)
 
     def _serving_figures(self, status: Status, load: SchedulerStats, roomy: bool) -> Content:

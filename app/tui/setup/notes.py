@@ -62,7 +62,7 @@ def _wrapped(paragraphs: Sequence[Content], width: int) -> list[Content]:
 class _Paragraphs(Static):
     """With a hanging indent, so that their headings stand out."""
 
-    def __init__(self, id: str | None = None) -> None:
+    def __init__(self, id: str) -> None:
         super().__init__(id=id)
         self._wrapped = cache(partial(_wrapped, ()))
 
@@ -80,7 +80,7 @@ class _Paragraphs(Static):
 class Notes(VerticalScroll):
     def __init__(self) -> None:
         super().__init__(id="notes", classes="panel pane")
-        self._problems = _Paragraphs()
+        self._problems = _Paragraphs(id="problems")
         self._remarks = _Paragraphs(id="remarks")
         self._whole = Static(id="whole")
         self._whole_in_columns = Static(id="whole-in-columns")

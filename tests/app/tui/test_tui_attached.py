@@ -25,6 +25,7 @@ from tplocal.app.instance.protocol import (
     Stop,
     Watch,
 )
+from tplocal.app.tui.chat.painters import _in_rows
 from tplocal.app.tui.run.gauges import graph
 from tplocal.core.errors import Problem
 from tplocal.core.hardware.telemetry import Telemetry
@@ -214,3 +215,8 @@ async def test_the_lack_of_a_gpu_is_told_for_the_first_model_only():
             instance.status = replace(READY, model="org/next", notices=(no_gpu, Problem("other", "info", "Later.")))
             await shows(app, "Later.")
             assert place_of(app, "No GPU")[1] < place_of(app, "Hello there.")[1]
+
+
+def test_a_narrow_chat_breaks_a_reply_s_figures_between_them():
+    rows = _in_rows("132 tokens · 70.0 tok/s · first in 0.01 s", 36)
+    assert [row.plain for row in rows] == ["132 tokens · 70.0 tok/s", "first in 0.01 s"]

@@ -45,7 +45,7 @@ async def test_speculation_shows_as_tokens_a_step(monkeypatch):
         await paste(pilot, "one", "enter")
         await shows(app, " a step │", "terminal answering")
         await pilot.press("escape")
-        await shows(app, " a step · first in")
+        await shows(app, " a step", "first in")
 
 
 @pytest.mark.thorough
