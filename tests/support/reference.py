@@ -95,14 +95,18 @@ def assert_matches_under_pressure(model, folder):
 
 
 def assert_matches_in_16_bits(model, folder, dtype, long_prompt=600, device="cpu"):
-    """Our distance from float32 may be at most 1.5 times that of transformers in the same dtype."""
     exact, rounded = load_reference(folder).to(device), load_reference(folder, dtype).to(device)
     ours, theirs = [], []
     for prompt, generation in exercise(model, vocabulary_of(exact), long_prompt):
         exact_pass = partial(reference_logprobs, exact, prompt, generation.tokens)
         ours.append(error_with_ties_settled(logprobs_of(generation), exact_pass, len(prompt) - 1))
         theirs.append(reference_logprobs(rounded, prompt, generation.tokens) - exact_pass())
-    our_errors, their_errors = (torch.cat(errors).square().mean(1) for errors in (ours, theirs))  # [tokens]
+    assert_as_accurate(torch.cat(ours), torch.cat(theirs))
+
+
+def assert_as_accurate(ours, theirs):
+    """Our errors against float32, [tokens, vocabulary], may be at most 1.5 times transformers' in the same dtype."""
+    our_errors, their_errors = (errors.square().mean(1) for errors in (ours, theirs))  # [tokens]
     # A few tokens at which transformers took another expert can swell its mean. The median ignores them.
     for average in (torch.mean, torch.median):
         our_error, their_error = (float(average(errors).sqrt()) for errors in (our_errors, their_errors))

@@ -31,12 +31,13 @@ class Routing(TorchFunctionMode):
 
 
 def error_with_ties_settled(actual, reference_pass, first_position):
-    """`actual` less the reference. A near tie goes the other way only if that explains most of the error."""
+    """`actual` less the reference. A near tie goes the other way only if that explains most of its token's error."""
     with Routing() as routing:
         error, turned = actual - reference_pass(), []
     for tie in (tie for tie in routing.near_ties if tie[1] >= first_position):
         with Routing([*turned, tie]):
             other = actual - reference_pass()
-        if other.norm() < error.norm() / 2:
+        row = tie[1] - first_position
+        if other[row].norm() < error[row].norm() / 2 and other.norm() < error.norm():
             error, turned = other, [*turned, tie]
     return error

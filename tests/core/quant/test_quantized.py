@@ -1,6 +1,7 @@
 """Quantised checkpoints and load-time quantisation, against transformers running the dequantised weights."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from support.checkpoints import edit_json
 from support.quantised import FORMATS, save_base
 from support.reference import (
     FLOAT32_TOLERANCE,
+    assert_as_accurate,
     assert_matches_in_16_bits,
     assert_matches_in_float32,
     load_reference,
@@ -19,11 +21,12 @@ from support.reference import (
 )
 from support.shapes import write_config
 from support.shards import cpu_plan, loaded, sharded_logprobs
+from support.ties import error_with_ties_settled
 from tplocal.core.checkpoint.files import read_json
 from tplocal.core.errors import InputError
 from tplocal.core.worker.kernels.codes import dequantize_kv, dequantize_rows, quantize_kv
 
-TOKENS = random_prompt(320, 1)  # for which no two experts tie, as rounding would then decide
+TOKENS = random_prompt(320, 1)  # for which no two experts tie in float32, as rounding would then decide
 _UNLIKE_FORMATS = ("awq", "gptq-desc-act", "fp8-experts", "mxfp4", "nvfp4")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -77,10 +80,11 @@ def test_each_format_is_expanded_on_the_cpu_to_the_weights_that_it_packs(quantis
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_matches_in_bfloat16(quantised, name):
     folder, reference = quantised(name)
-    exact, rounded = (logprobs(load_reference(reference, dtype)) for dtype in (torch.float32, torch.bfloat16))
+    exact_pass = partial(logprobs, load_reference(reference))
+    their_error = logprobs(load_reference(reference, torch.bfloat16)) - exact_pass()
     for tp in (1, 2, 3):
         ours = sharded_logprobs(cpu_plan(folder, tp=tp, dtype="bfloat16"), TOKENS, "cuda")
-        assert distance(ours, exact) <= 1.5 * distance(rounded, exact)
+        assert_as_accurate(error_with_ties_settled(ours, exact_pass, 0), their_error)
 
 
 @pytest.mark.parametrize("name", FORMATS)

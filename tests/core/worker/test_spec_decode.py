@@ -59,7 +59,7 @@ def test_right_and_wrong_drafts_leave_the_logits_alone(tiny, monkeypatch, family
         ("qwen3_5", "cpu", 1),
         pytest.param(("gemma3", "cpu", 1), marks=pytest.mark.thorough),
         pytest.param(("qwen3_5", "0", 1), marks=ON_GPU),
-        pytest.param(("llama", "0", 2), marks=ON_GPU),
+        pytest.param(("gemma3", "0", 2), marks=ON_GPU),
     ],
     ids=lambda case: "-".join(map(str, case)),
 )
@@ -114,7 +114,10 @@ def test_a_draft_model_that_agrees_stays_in_step_through_a_long_answer(tiny):
 
 @pytest.mark.thorough
 def test_sampling_keeps_its_distribution(drafted):
-    """Pearson's test on the 16 answers of 4 tokens that top-k 2 allows. The second step verifies 2 drafts."""
+    """Pearson's test on the 16 answers of 4 tokens that top-k 2 allows. The second step verifies 2 drafts.
+
+    Drafts are drawn without the top-k, so only a family with peaked logits has enough of them accepted.
+    """
     (engine_client, folder), prompt, count = drafted, random_prompt(5, 9), 200
     reference, chances = load_reference(folder), {(): 1.0}
     for _ in range(4):
