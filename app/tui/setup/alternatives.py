@@ -12,8 +12,6 @@ from tplocal.app.tui.setup.fit_table import BATCH, CONTEXT, FIT, NAME, READING, 
 from tplocal.app.tui.setup.outcome import Choice
 from tplocal.core.errors import Fix
 
-_NO_ROWS = "nothing to apply"
-
 
 class Alternatives(Vertical):
     @dataclass
@@ -22,7 +20,6 @@ class Alternatives(Vertical):
 
     def __init__(self) -> None:
         super().__init__(id="plans", classes="panel pane")
-        self.border_subtitle = _NO_ROWS
         self._choices: list[Choice] = []
         names = NAME._replace(header="Plan or quantisation")
         reading = READING._replace(is_optional=False)
@@ -34,7 +31,7 @@ class Alternatives(Vertical):
     def show(self, choices: list[Choice]) -> None:
         before = [each.label for each in self._choices[self._table.cursor_row :][:1]]
         if bool(choices) != bool(self._choices):
-            self.border_subtitle = "speeds in tok/s · Enter applies" if choices else _NO_ROWS
+            self.border_subtitle = "speeds in tok/s · Enter applies" if choices else ""
         self._choices = choices
         rows = [Row("▶" if each.is_current else " ", each.label, each.fit) for each in choices]
         self._table.show(rows, next((index for index, each in enumerate(choices) if each.label in before), 0))
