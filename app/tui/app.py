@@ -16,6 +16,7 @@ from textual.theme import ThemeProvider
 
 from tplocal.app.tui import themes
 from tplocal.app.tui.event_loop import in_background
+from tplocal.app.tui.job_control import resume_cleanly
 from tplocal.app.tui.key_priority import note_key
 from tplocal.app.tui.page import Page, ShowRun, ShowSetup, StartLaunch, command
 from tplocal.app.tui.setup.screen import SetupScreen
@@ -64,6 +65,7 @@ class TplocalApp(App[None]):
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 # In its turn: an exit in the middle of a mount leaves widgets without their children, and they fail.
                 asyncio.get_running_loop().add_signal_handler(number, self.call_later, self.exit)
+            resume_cleanly(self)
         if not self._colourless:
             self.theme_changed_signal.subscribe(self, lambda theme: themes.remember(theme.name))
         if self._start:

@@ -82,6 +82,7 @@ def test_the_apis_answers_do_not_wait_for_the_screen_and_quitting_stops_them(tin
         app.suspend()
         assert answer_status(status) == 200
         app.resume()
+        assert terminal.wait_for(r"\x1b\[\?2004h")  # bracketed paste: it reads raw keys again
         terminal.type(CTRL_Q + CTRL_Q)
         assert terminal.wait_for("Stop and quit")
         terminal.type("\r")
