@@ -59,7 +59,9 @@ def stage_lines(plan: Plan) -> list[str]:
     return lines
 
 
-def format_speed(tokens_per_second: float) -> str:
+def format_speed(tokens_per_second: float | None) -> str:
+    if not tokens_per_second:  # neither measured nor predicted
+        return "-"
     return f"{tokens_per_second:,.{0 if tokens_per_second >= 100 else 1}f}"
 
 
@@ -72,10 +74,11 @@ def speed_summary(plan: Plan) -> str:
     if plan.embeds:
         return ""
     rates = whole(plan)
-    answers, prompts = format_speed(rates.tokens_per_second), format_speed(rates.prompt_tokens_per_second)
+    answers, prompt_rate = format_speed(rates.tokens_per_second), rates.prompt_tokens_per_second
     if offload := rates.parallel.offload:
         answers = " to ".join(dict.fromkeys(map(format_speed, offload.tokens_per_second)))
-    return f"Answers at {answers} tok/s, prompts at {prompts} tok/s ({speed_source(rates.measured)})"
+    prompts = f", prompts at {format_speed(prompt_rate)} tok/s" if prompt_rate else ""
+    return f"Answers at {answers} tok/s{prompts} ({speed_source(rates.measured)})"
 
 
 def offload_lines(plan: Plan) -> list[str]:

@@ -13,9 +13,9 @@ from textual.message import Message
 from textual.widgets import OptionList, Static
 
 from tplocal.app.instance.protocol import RequestStatus, Status
+from tplocal.app.render.wording import format_speed
 from tplocal.app.tui.run.arrangement import is_older
 from tplocal.app.tui.run.gauges import BAD, DIM, WARN, fitted, literal, meter
-from tplocal.app.tui.run.speeds import speed_text
 from tplocal.app.tui.widgets import titled
 from tplocal.core.client.request_trace import CANCELLED
 from tplocal.core.units import format_seconds
@@ -51,7 +51,7 @@ _FIGURES = (
     _Column("Prompt", 7, lambda each: _count(each.prompt_tokens)),
     _Column("Cached", 7, lambda each: _share(each.cached_tokens, each.prefilled_tokens and each.prompt_tokens)),
     _Column("Out", 6, lambda each: _count(each.output_tokens)),
-    _Column("Tok/s", 6, lambda each: speed_text(each.tokens_per_second)),
+    _Column("Tok/s", 6, lambda each: format_speed(each.tokens_per_second)),
     _Column("Drafts", 7, lambda each: _share(each.accepted_draft_tokens, each.draft_tokens)),
     _Column("First", 8, lambda each: _duration(each.first_token_seconds), from_width=90),
     _Column("Time", 8, lambda each: _duration(each.seconds), from_width=70),

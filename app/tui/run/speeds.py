@@ -45,7 +45,3 @@ class Speeds:
     @property
     def speculates(self) -> bool:
         return self.status.tokens_per_step >= _NOTABLE_TOKENS_PER_STEP
-
-
-def speed_text(tokens_per_second: float | None) -> str:
-    return format_speed(tokens_per_second) if tokens_per_second else "-"

@@ -10,11 +10,12 @@ from textual.widgets import Static
 
 from tplocal.app.instance.protocol import Failure, Status, Transfer
 from tplocal.app.render.rich_text import plain
+from tplocal.app.render.wording import format_speed
 from tplocal.app.tui.page import WIDE_CELLS
 from tplocal.app.tui.run.gauges import DIM, graph, labelled, literal, meter, state_style
 from tplocal.app.tui.run.members import members_line
 from tplocal.app.tui.run.request_panel import is_reading
-from tplocal.app.tui.run.speeds import Speeds, speed_text
+from tplocal.app.tui.run.speeds import Speeds
 from tplocal.app.tui.widgets import titled
 from tplocal.core.protocol.reports import SchedulerStats
 from tplocal.core.settings import as_flags
@@ -76,7 +77,7 @@ class StatusHeader(VerticalGroup):
 
     def _serving_figures(self, status: Status, load: SchedulerStats, roomy: bool) -> Content:
         speeds = self.speeds
-        parts = [] if status.embeds else [labelled("", speed_text(speeds.answer), " tok/s")]
+        parts = [] if status.embeds else [labelled("", format_speed(speeds.answer), " tok/s")]
         if speeds.planned_answer:
             parts[0] += labelled(", plan ", speeds.planned_answer)
         if roomy and speeds.speculates:

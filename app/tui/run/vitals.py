@@ -6,8 +6,9 @@ from textual.content import Content
 from textual.widgets import Digits, Static
 
 from tplocal.app.instance.protocol import Status
+from tplocal.app.render.wording import format_speed
 from tplocal.app.tui.run.gauges import DIM, graph, labelled, meter
-from tplocal.app.tui.run.speeds import Speeds, speed_text
+from tplocal.app.tui.run.speeds import Speeds
 from tplocal.app.tui.widgets import titled
 from tplocal.core.units import format_bytes
 
@@ -53,7 +54,7 @@ class Vitals(Horizontal):
         speeds = self._speeds
         status = speeds.status
         self._answer.show(
-            speed_text(speeds.answer).replace(",", ""),
+            format_speed(speeds.answer).replace(",", ""),
             Content.styled("tok/s", DIM),
             labelled("plan ", speeds.planned_answer) if speeds.planned_answer else Content(),
             labelled("", f"{status.tokens_per_step:.1f}", " a step") if speeds.speculates else Content(),
@@ -62,8 +63,8 @@ class Vitals(Horizontal):
         self._first_token.show(
             _seconds(status.first_token_seconds),
             Content.styled("seconds", DIM),
-            labelled("reading ", speed_text(speeds.prompt), " tok/s"),
-            labelled("plan    ", speed_text(planned), " tok/s") if planned else Content(),
+            labelled("reading ", format_speed(speeds.prompt), " tok/s"),
+            labelled("plan    ", format_speed(planned), " tok/s") if planned else Content(),
         )
         top = max([*speeds.throughput, *status.planned_tokens_per_second], default=0)
         _update(self._throughput, graph(speeds.throughput, top, self._throughput.size.width, _ROWS, "$accent"))

@@ -42,7 +42,7 @@ class Outcome:
     model: str = ""
     state: State = "pending"
     about: str = ""  # its family, parameters and format
-    caveat: str = ""  # under the badge: what is short, or what makes it fit
+    caveat: str = ""  # under the badge: what is short, what makes it fit, or that it is slow
     figures: tuple[Figure, ...] = NO_FIGURES
     summary: str = ""  # the placement and the plan's other parts, in a line
     problems: tuple[Problem, ...] = ()
@@ -97,6 +97,8 @@ def short_tokens(count: int) -> str:
 
 
 def short_rate(tokens_per_second: float) -> str:
+    if not tokens_per_second:
+        return "-"
     if tokens_per_second >= 9999.5:
         return f"{tokens_per_second / 1000:.0f}k"
     return f"{tokens_per_second:.{0 if tokens_per_second >= 9.95 else 1}f}"

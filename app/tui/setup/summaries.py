@@ -72,13 +72,25 @@ def _shortfall(plan: Plan) -> str:
     return shortfall(plan.parallel).replace("of host ", "of ")
 
 
+def _is_slow(plan: Plan) -> bool:
+    return not (plan.embeds or plan.parallel.offload) and whole(plan).tokens_per_second < BEARABLE_RATE
+
+
+def _caveat(plan: Plan) -> str:
+    if not plan.fits:
+        return _shortfall(plan)
+    if plan.parallel.offload:
+        return "experts in RAM"
+    return "but slow" if _is_slow(plan) else ""
+
+
 def fit_of(plan: Plan, settings: Settings) -> Fit:
     if not plan.fits:
         return Fit("✗", _shortfall(plan), "bad")
     fit = _fit_of_alternative(whole(plan))
     if plan.embeds:
         return Fit("✓", "embeds", "good", placement=fit.placement, context=fit.context)
-    if fit.tokens_per_second < BEARABLE_RATE and not plan.parallel.offload:
+    if _is_slow(plan):
         return replace(fit, detail="slow", tone="warn")
     enough_context = min(_ENOUGH_CONTEXT, settings.context_tokens or _ENOUGH_CONTEXT)
     is_enough = fit.context >= enough_context and fit.tokens_per_second >= _ENOUGH_TOKENS_PER_SECOND
@@ -113,7 +125,7 @@ def outcome_of(plan: Plan, download_bytes: int) -> Outcome:
         model=checkpoint.name,
         state="fits" if plan.fits else "too-large",
         about=f"{checkpoint.model.family} · {format_parameters(plan.parameters)} parameters · {plan.precision}",
-        caveat=("experts in RAM" if plan.parallel.offload else "") if plan.fits else _shortfall(plan),
+        caveat=_caveat(plan),
         figures=_figures(plan, download_bytes),
         summary=" · ".join(_parts(plan)),
         problems=tuple(plan.problems),

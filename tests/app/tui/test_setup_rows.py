@@ -1,15 +1,19 @@
 """What the setup shows of a plan, and what its rows apply. No screen is needed."""
 
+import re
+
 import pytest
 
 from support.machines import machine
+from support.shapes import write_config
 from tplocal.app.render.field_names import with_field_names
-from tplocal.app.render.wording import whole
+from tplocal.app.render.wording import speed_summary, whole
 from tplocal.app.tui.setup import choices
 from tplocal.app.tui.setup.fit_table import _wrapped
 from tplocal.app.tui.setup.listing import Listing
 from tplocal.app.tui.setup.outcome import short_rate
 from tplocal.app.tui.setup.summaries import judge, outcome_of
+from tplocal.core.checkpoint.resolve import resolve
 from tplocal.core.checkpoint.suggestions import sketch, suggested
 from tplocal.core.plan.planner import make_plan
 from tplocal.core.settings import Settings, with_fix
@@ -42,6 +46,20 @@ def test_the_bars_add_up_to_the_plan_and_its_parts_are_named():
     }
     assert (outcome.ram.total, outcome.ram.weights) == (plan.host_ram.need_bytes, plan.offloaded_bytes)
     assert {"Experts", "Drafter", "Stages"} <= dict(outcome.remarks).keys()
+
+
+@pytest.mark.parametrize(("cards", "caveat"), [((), "but slow"), (("3090",), "")])
+def test_the_verdict_says_when_a_fit_is_slow(cards, caveat):
+    name = "Qwen/Qwen3-14B-AWQ"
+    outcome = outcome_of(make_plan(sketch(name), machine(*cards), Settings(model=name)), 0)
+    assert (outcome.state, outcome.caveat) == ("fits", caveat)
+
+
+def test_a_prompt_rate_that_is_not_predicted_is_not_shown_as_zero(tmp_path):
+    folder = str(write_config(tmp_path, {"model_type": "gpt2"}))
+    plan = make_plan(resolve(folder), machine("3090"), Settings(model=folder))
+    assert re.fullmatch(r"Answers at [\d,.]+ tok/s \(predicted\)", speed_summary(plan))
+    assert outcome_of(plan, 0).figures[2] == ("-", "tok/s reading")
 
 
 def test_a_model_that_is_too_large_shows_what_it_needs():
