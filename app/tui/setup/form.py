@@ -84,7 +84,7 @@ class SettingsForm(Vertical):
     @on(Collapsible.Expanded)
     async def _unfold(self, event: Collapsible.Expanded) -> None:
         grid = event.collapsible.query_one(Grid)
-        if not grid.children:
+        if grid.is_attached and not grid.children:  # nothing is attached once the app quits
             await grid.mount_all(self._fields(str(event.collapsible.name)))
             self.call_after_refresh(event.collapsible.scroll_visible, animate=False)
 

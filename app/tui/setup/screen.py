@@ -103,13 +103,12 @@ class SetupScreen(Page):
 
     async def complete(self) -> None:
         """What can wait until after the first paint."""
-        for side in self.query("#side"):  # gone if the app is already quitting
-            main = self.query_one("#main")
-            await asyncio.gather(
-                self.mount(Footer()), main.mount(self._alternatives), side.mount(self._notes, self._form)
-            )
-            self._resume()
-            self.refresh_bindings()
+        if not self.is_attached:  # the app is already quitting
+            return
+        main, side = self.query_one("#main"), self.query_one("#side")
+        await asyncio.gather(self.mount(Footer()), main.mount(self._alternatives), side.mount(self._notes, self._form))
+        self._resume()
+        self.refresh_bindings()
 
     def on_mount(self) -> None:
         self.query_one("#launch").can_focus = False  # Enter and Ctrl+L launch, so Tab passes it by

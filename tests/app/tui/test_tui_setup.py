@@ -13,7 +13,9 @@ from support.model_list import judged
 from support.screens import hides, opened, paste, place_of, screen_lines, screen_text, shows, until
 from support.shapes import SHAPES, write_config
 from support.stage import stage_machine
+from tplocal.app.tui.app import TplocalApp
 from tplocal.app.tui.page import Page
+from tplocal.app.tui.setup.screen import SetupScreen
 from tplocal.core.checkpoint import catalog
 from tplocal.core.errors import Problem
 from tplocal.core.hardware import discovery
@@ -210,6 +212,19 @@ async def test_a_terminal_that_is_too_small_says_so():
         await hides(app, "Too small")
         await pilot.resize_terminal(80, 10)
         await shows(app, "Too small")
+
+
+async def test_quitting_just_after_the_first_paint_is_clean(monkeypatch):
+    complete = SetupScreen.complete
+
+    async def after_quitting(screen):
+        screen.app.exit()
+        await complete(screen)
+
+    monkeypatch.setattr(SetupScreen, "complete", after_quitting)
+    app = TplocalApp(Settings())
+    await app.run_async(headless=True)
+    assert app.return_code == 0
 
 
 async def test_an_outdated_resize_is_dropped():
