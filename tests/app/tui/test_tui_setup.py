@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -179,7 +180,7 @@ async def test_notes_never_push_the_verdict_or_the_bars_out_of_view(tmp_path):
         await shows(app, "Warning: Oddity 0", *always)
         assert place_of(app, "0 3090")[1] == place_of(app, "4 3090")[1]
         await pilot.press("tab", "tab")
-        await until(lambda: place_of(app, "0 3090")[1] + 4 == place_of(app, "4 3090")[1])
+        await until(lambda: re.search(r"0 3090(.*\n){4}.*4 3090", "\n".join(screen_lines(app))))
         await pilot.press("tab", "tab")
         await until(lambda: app.focused.max_scroll_y > 20 and app.focused.size.height)
         await pilot.press("end")
