@@ -29,6 +29,8 @@ class OwnLaunchScreen(RunScreen):
     )
     BINDINGS: ClassVar[list[BindingType]] = [
         command("f6", "fix", "", "Apply the remedy and relaunch"),
+        # The footer shows a key's first enabled binding; the help and the palette show its last.
+        command("f12", "restart", "Restart", "Launch the model again"),
         command("f12", "stop", "Stop", "Stop or restart the model, or cancel its launch"),
     ]
 
@@ -81,7 +83,8 @@ class OwnLaunchScreen(RunScreen):
         return next((problem.fix for problem in reversed(problems) if problem.fix), ())
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return bool(self._fix) if action == "fix" else action == "stop" or super().check_action(action, parameters)
+        own = {"fix": bool(self._fix), "restart": self.status.ended, "stop": True}
+        return own[action] if action in own else super().check_action(action, parameters)
 
     def action_fix(self) -> None:
         """A model that serves is not ended by a slip from F5 or F7."""
@@ -91,17 +94,20 @@ class OwnLaunchScreen(RunScreen):
         else:
             relaunch()
 
+    def action_restart(self) -> None:
+        question = f"Launch {self._launches.settings.model} again?"
+        self.app.push_screen(Ask("Restart", question, "Restart"), self._answered)
+
     def action_stop(self) -> None:
         """Asks first, because loading a large model again takes minutes."""
         status, model = self.status, self._launches.settings.model
         if status.ended:
-            question = Ask("Restart", f"Launch {model} again?", "Restart")
-        else:
-            consequence = "Replies under way end with it." if status.state == "ready" else ""
-            others = "The other models run on." if status.pool else ""
-            text = " ".join(filter(None, [f"Stop or restart {model}?", consequence, others]))
-            question = Ask("Stop", text, "Stop", "Restart")
-        self.app.push_screen(question, self._answered)
+            self.action_restart()
+            return
+        consequence = "Replies under way end with it." if status.state == "ready" else ""
+        others = "The other models run on." if status.pool else ""
+        text = " ".join(filter(None, [f"Stop or restart {model}?", consequence, others]))
+        self.app.push_screen(Ask("Stop", text, "Stop", "Restart"), self._answered)
 
     def _answered(self, answer: str | None) -> None:
         if answer == "Restart":

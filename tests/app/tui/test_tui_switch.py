@@ -159,6 +159,17 @@ async def test_a_model_with_another_key_is_not_added_to_an_open_port(tiny, monke
         assert [button.name for button in app.screen.query("Button")] == ["Replace", None]
 
 
+@pytest.mark.slow
+async def test_the_footer_offers_a_restart_once_the_model_has_ended(tiny, monkeypatch):
+    stage(monkeypatch, 0, Script())
+    async with opened(model=str(tiny()), gpus="cpu", start=True) as (app, pilot):
+        await shows(app, "Ready", "f12 Stop")
+        await pilot.press("f12", "enter")
+        await shows(app, "Stopped", "f12 Restart")
+        await pilot.press("f12", "enter")
+        await shows(app, "Ready", "f12 Stop")
+
+
 @pytest.mark.parametrize("before", [pytest.param("ready", marks=pytest.mark.thorough), "starting"])
 @pytest.mark.slow
 async def test_a_stop_in_one_burst_with_a_restart_stops_the_new_launch(smol, monkeypatch, before):
