@@ -26,6 +26,7 @@ WORKLOADS = {
     "prompt of 2,048": replace(USUAL, prompt_tokens=2048, output_tokens=2, runs=1),
 }
 ALONE = ["one stream"]
+WITH_PREFILL = [*ALONE, "prompt of 2,048"]
 ALL = [name for name in WORKLOADS if name != "64k of history"]
 LLAMA = shape_config("Llama-3.1-8B")
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False}
@@ -42,8 +43,8 @@ INT4 = {"quantize": "int4"}
 # The config, the launch's options and the workloads.
 MODELS = {
     "Llama-bfloat16": (LLAMA, {}, ALL),
-    "Llama-fp8": (LLAMA, {"quantize": "fp8"}, ALONE),
-    "Llama-int8": (LLAMA | {"quantization_config": GPTQ | {"bits": 8}}, {}, ALONE),
+    "Llama-fp8": (LLAMA, {"quantize": "fp8"}, WITH_PREFILL),
+    "Llama-int8": (LLAMA | {"quantization_config": GPTQ | {"bits": 8}}, {}, WITH_PREFILL),
     "Llama-int4": (LLAMA, INT4, ALL),
     "Llama-g32": (LLAMA | {"quantization_config": GPTQ | {"group_size": 32}}, {}, ALONE),
     "Llama-desc_act": (LLAMA | {"quantization_config": GPTQ | {"desc_act": True}}, {}, ALONE),
