@@ -10,6 +10,7 @@ from textual.binding import Binding, BindingType
 from textual.dom import DOMNode
 
 from tplocal.app.instance import control
+from tplocal.app.instance.protocol import Status
 from tplocal.app.tui.dialogs import Ask
 from tplocal.app.tui.event_loop import in_background
 from tplocal.app.tui.instance_call import Connect
@@ -82,9 +83,12 @@ class OwnLaunchScreen(RunScreen):
         problems = [self.status.failure.problem] if self.status.failure else self.status.notices
         return next((problem.fix for problem in reversed(problems) if problem.fix), ())
 
+    @staticmethod
+    def _possible(status: Status) -> dict[str, bool]:
+        return RunScreen._possible(status) | {"restart": status.ended, "stop": True}
+
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        own = {"fix": bool(self._fix), "restart": self.status.ended, "stop": True}
-        return own[action] if action in own else super().check_action(action, parameters)
+        return bool(self._fix) if action == "fix" else super().check_action(action, parameters)
 
     def action_fix(self) -> None:
         """A model that serves is not ended by a slip from F5 or F7."""
