@@ -19,7 +19,7 @@ from tplocal.core.spec.shard import DecoderLayerShard, ModelShard
 _KERNEL_SECONDS: dict[KernelKind, float] = {
     "small": 2e-6,
     "matmul": 1e-6,
-    "quant_matmul": 2e-6,
+    "quant_matmul": 1.5e-6,
     "expert_matmul": 4e-6,
     "torch": 2e-6,
 }

@@ -17,16 +17,16 @@ H100, H200 = 3352, 4814  # rated GB/s
 LLAMA = SHAPES["Llama-3.1-8B"]
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False}
 MEASURED = {
-    "dense": (LLAMA, None, H100, 194.1),
-    "dense, int4": (LLAMA, "int4", H100, 478),
-    "dense, groups of 32": (LLAMA | {"quantization_config": GPTQ | {"group_size": 32}}, None, H100, 428),
-    "dense, int8": (LLAMA | {"quantization_config": GPTQ | {"bits": 8}}, None, H100, 317),
-    "dense, fp8": (LLAMA, "fp8", H100, 304),
+    "dense": (LLAMA, None, H100, 195.6),
+    "dense, int4": (LLAMA, "int4", H100, 504.3),
+    "dense, groups of 32": (LLAMA | {"quantization_config": GPTQ | {"group_size": 32}}, None, H100, 432.9),
+    "dense, int8": (LLAMA | {"quantization_config": GPTQ | {"bits": 8}}, None, H100, 330.9),
+    "dense, fp8": (LLAMA, "fp8", H100, 320.6),
     "thin layers": (shape_config("Llama-3.1-70B-eighth"), None, H100, 148.7),
-    "hybrid, int4": (SHAPES["Qwen3.5-27B"], "int4", H100, 158.3),
-    "hybrid experts, int4": (shape_config("Qwen3.5-35B-A3B"), "int4", H100, 640.6),
+    "hybrid, int4": (SHAPES["Qwen3.5-27B"], "int4", H100, 160.7),
+    "hybrid experts, int4": (shape_config("Qwen3.5-35B-A3B"), "int4", H100, 660.7),
     "experts": (SHAPES["Qwen3-30B-A3B"], None, H100, 317),
-    "experts, MXFP4": (SHAPES["gpt-oss-20b"], None, H100, 549),
+    "experts, MXFP4": (SHAPES["gpt-oss-20b"], None, H100, 565.3),
     "dense on an H200": (LLAMA, None, H200, 254.6),
     "hybrid on an H200": (SHAPES["Qwen3.5-27B"], None, H200, 75.7),
     "windows on an H200": (SHAPES["gemma-3-27b"], None, H200, 72.9),
@@ -57,11 +57,11 @@ def on_an_h100(config, quantize):
 @pytest.mark.parametrize(
     ("config", "quantize", "milliseconds"),
     [
-        (DENSE, None, {2048: 53.9}),
-        (DENSE, "int4", {2048: 61}),
-        (DENSE, "fp8", {2048: 66}),
-        (HYBRID, "int4", {32: 12.5, 128: 28.7, 512: 69, 2048: 199, 100_000: 14_400}),
-        (EXPERTS, "int4", {32: 7.8, 128: 12.5, 512: 20, 2048: 54, 100_000: 4500}),
+        (DENSE, None, {2048: 51}),
+        (DENSE, "int4", {2048: 56.8}),
+        (DENSE, "fp8", {2048: 58.9}),
+        (HYBRID, "int4", {32: 12.3, 128: 29.1, 512: 70.3, 2048: 202.6, 100_000: 14_590}),
+        (EXPERTS, "int4", {32: 7.6, 128: 12.6, 512: 20.3, 2048: 56.8, 100_000: 4460}),
     ],
 )
 def test_the_first_token_is_predicted_within_a_tenth(config, quantize, milliseconds):
@@ -73,11 +73,11 @@ def test_the_first_token_is_predicted_within_a_tenth(config, quantize, milliseco
 @pytest.mark.parametrize(
     ("config", "quantize", "rates"),
     [
-        (DENSE, None, {8: 8 * 171.5, 32: 32 * 150.5}),
-        (DENSE, "int4", {8: 8 * 434, 32: 8809}),
+        (DENSE, None, {8: 8 * 171.5, 32: 4994}),
+        (DENSE, "int4", {8: 8 * 434, 32: 8937}),
         (DENSE, "fp8", {8: 8 * 288}),
-        (HYBRID, "int4", {8: 8 / 7.68e-3, 32: 2330}),
-        (EXPERTS, "int4", {32: 4133}),
+        (HYBRID, "int4", {8: 8 / 7.346e-3, 32: 2369}),
+        (EXPERTS, "int4", {8: 8 / 3.268e-3, 16: 3142, 32: 4196}),
     ],
 )
 def test_a_batch_is_predicted_within_15_percent(config, quantize, rates):
