@@ -75,7 +75,7 @@ CASES = {
     "gpt-oss-20b": Case(SHAPES["gpt-oss-20b"] | {"num_local_experts": 8}, None, fitted=True),
     "Qwen3-4B": Case(shape_config("Qwen3-4B"), None, fitted=False),
     "Qwen3-Next-half": Case(QWEN3_NEXT, None, fitted=False),
-    "gemma-4-experts": Case(GEMMA_4_EXPERTS, "int4", fitted=False),
+    "gemma-4-experts": Case(GEMMA_4_EXPERTS, "int4", fitted=True),
     "gemma-4-per-layer-inputs": Case(GEMMA_4_SMALL, "fp8", fitted=False),
 }
 
